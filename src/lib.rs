@@ -1,0 +1,10 @@
+//! hull runs Kubernetes pods: as a kubelet's CRI runtime, and from YAML on one machine.
+//!
+//! `docs/architecture.md` has the process picture and says which module may import which.
+
+pub mod cli;
+pub mod error;
+pub mod linux;
+pub mod proto;
+pub mod runtime;
+pub mod task;

@@ -1,0 +1,95 @@
+//! Files and folders that hull itself owns: private by default, replaced atomically.
+
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use crate::error::{Context, Result};
+
+/// The ending of a file that [`replace`] has not finished. Readers of a folder skip or delete these.
+pub const UNFINISHED: &str = "unfinished";
+
+/// Whether a write must survive a power cut.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Flush {
+    Yes,
+    No,
+}
+
+/// Creates a root-only folder and its missing parents.
+pub fn create_private_dir(path: &Path) -> Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path).context(|| format!("create {}", path.display()))
+}
+
+/// Writes a root-only file by rename, so that readers see the old content or the new, whole.
+pub fn replace(path: &Path, content: &[u8], flush: Flush) -> Result<()> {
+    let unfinished = path.with_added_extension(UNFINISHED);
+    let write = || -> io::Result<()> {
+        let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&unfinished)?;
+        file.write_all(content)?;
+        if flush == Flush::Yes {
+            file.sync_data()?;
+        }
+        fs::rename(&unfinished, path)?;
+        match path.parent() {
+            Some(folder) if flush == Flush::Yes => File::open(folder)?.sync_all(),
+            _ => Ok(()),
+        }
+    };
+    write().inspect_err(|_| drop(fs::remove_file(&unfinished))).context(|| format!("write {}", path.display()))
+}
+
+/// Turns "no such file" into `None`.
+pub fn if_present<T>(result: Result<T, impl Into<io::Error>>) -> io::Result<Option<T>> {
+    match result.map_err(Into::into) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+/// Removes a file; one that is already gone is fine.
+pub fn remove_file(path: &Path) -> Result<()> {
+    if_present(fs::remove_file(path)).map(drop).context(|| format!("remove {}", path.display()))
+}
+
+/// Removes a tree without following symlinks; one that is already gone is fine.
+/// The caller unmounts whatever is mounted in it first.
+pub fn remove_tree(path: &Path) -> Result<()> {
+    if_present(fs::remove_dir_all(path)).map(drop).context(|| format!("remove {}", path.display()))
+}
+
+/// The entries of a folder; none if it does not exist.
+pub fn list(folder: &Path) -> Result<Vec<PathBuf>> {
+    let list = || -> io::Result<_> {
+        if_present(fs::read_dir(folder))?.into_iter().flatten().map(|entry| Ok(entry?.path())).collect()
+    };
+    list().context(|| format!("list {}", folder.display()))
+}
+
+/// The space that a tree takes on its filesystem.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Usage {
+    pub bytes: u64,
+    pub inodes: u64,
+}
+
+/// Measures a tree that may be changing: entries that vanish or cannot be read count as nothing.
+pub fn usage(root: &Path) -> Usage {
+    let mut total = Usage::default();
+    let mut linked = std::collections::HashSet::new();
+    let mut folders = vec![root.to_owned()];
+    while let Some(folder) = folders.pop() {
+        for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+            let Ok(metadata) = entry.metadata() else { continue };
+            if metadata.is_dir() {
+                folders.push(entry.path());
+            } else if metadata.nlink() > 1 && !linked.insert(metadata.ino()) {
+                continue;
+            }
+            total.bytes += metadata.blocks() * 512;
+            total.inodes += 1;
+        }
+    }
+    total
+}

@@ -1,0 +1,5 @@
+//! Safe wrappers over the kernel. All of hull's `unsafe` lives here.
+#![allow(unsafe_code)]
+
+pub mod confined;
+pub mod files;

@@ -1,0 +1,27 @@
+//! The types generated from `proto/`. Any layer may use them.
+#![allow(clippy::all)]
+
+use std::fmt;
+
+pub use runtime::v1;
+
+/// Modules mirror the protobuf packages, because generated code refers across them by path.
+pub mod runtime {
+    pub mod v1 {
+        tonic::include_proto!("runtime.v1");
+    }
+}
+
+pub mod hull {}
+
+impl fmt::Debug for v1::AuthConfig {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("AuthConfig").field("server_address", &self.server_address).finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for v1::KeyValue {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("KeyValue").field("key", &self.key).finish_non_exhaustive()
+    }
+}
