@@ -4,6 +4,7 @@
 
 pub mod cli;
 pub mod error;
+pub mod image;
 pub mod linux;
 pub mod proto;
 pub mod runtime;

@@ -12,7 +12,13 @@ pub mod runtime {
     }
 }
 
-pub mod hull {}
+pub mod hull {
+    pub mod images {
+        pub mod v1 {
+            tonic::include_proto!("hull.images.v1");
+        }
+    }
+}
 
 impl fmt::Debug for v1::AuthConfig {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -3,3 +3,4 @@
 
 pub mod confined;
 pub mod files;
+pub mod writeback;

@@ -1,0 +1,57 @@
+//! Folders that are removed unless they are kept.
+
+use std::path::{Path, PathBuf};
+
+use tracing::warn;
+
+use crate::error::Result;
+use crate::linux::files;
+
+/// The part of a layer's folder that containers see.
+pub const FILES: &str = "fs";
+
+/// A new folder under `work/`. Dropping it removes whatever is still at its path, in the background.
+pub struct Scratch(PathBuf);
+
+impl Scratch {
+    pub fn new(work: &Path) -> Result<Self> {
+        let scratch = Self::unmade(work)?;
+        files::create_private_dir(&scratch.0)?;
+        Ok(scratch)
+    }
+
+    /// Only the name, for something to be renamed to.
+    pub fn unmade(work: &Path) -> Result<Self> {
+        let mut name = [0; 12];
+        aws_lc_rs::rand::fill(&mut name)?;
+        Ok(Self(work.join(hex::encode(name))))
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    pub fn files(&self) -> PathBuf {
+        self.0.join(FILES)
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        if self.0.exists() {
+            discard(vec![std::mem::take(&mut self.0)]);
+        }
+    }
+}
+
+/// Removes trees on a thread of their own: a large one takes seconds.
+pub fn discard(trees: Vec<PathBuf>) {
+    let remove = move || {
+        for error in trees.iter().filter_map(|tree| files::remove_tree(tree).err()) {
+            warn!("{error}; it will be tried again at the next start");
+        }
+    };
+    if let Err(cause) = std::thread::Builder::new().name("discard".into()).spawn(remove) {
+        warn!("start removing unused image data: {cause}");
+    }
+}
