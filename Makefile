@@ -1,0 +1,69 @@
+# Each target installs what it needs, with sudo where it must. ARGS goes to the test executable.
+LAB := $(CURDIR)/target/lab
+export HULL_TEST_IMAGES ?= $(LAB)/registry
+GUEST ?= $(LAB)/guest
+KUBE ?= $(LAB)/kube
+
+export PATH := $(KUBE)/bin:$(PATH):/usr/sbin:/sbin
+# sudo replaces PATH even when told to keep the environment.
+AS_ROOT := $(if $(filter 0,$(shell id -u)),env,sudo -E env PATH=$(PATH))
+HULL := $(or $(CARGO_TARGET_DIR),target)/$(shell rustc --print host-tuple)/debug/hull
+# Cargo builds as the user, and hands what it built to this command.
+runner = --config 'target."cfg(unix)".runner="$(AS_ROOT) $(1)"'
+SHELL_SCRIPTS = $(shell grep -ls '^\#!/usr/bin/env bash' lab/* .ci/*)
+
+.PHONY: run test test-kubelet test-guest lint vendor packages-run packages-test
+
+run: $(HULL_TEST_IMAGES)/built
+	cargo build --locked
+	$(AS_ROOT) lab/testnode lab/demo $(HULL) $(HULL_TEST_IMAGES)
+
+test: $(HULL_TEST_IMAGES)/debian.txt
+	cargo test --locked $(call runner) --lib --test integration -- $(ARGS)
+
+test-kubelet: $(HULL_TEST_IMAGES)/built $(KUBE)/bin/kubelet | packages-test
+	cargo test --locked $(call runner) --test kubelet -- $(ARGS)
+
+test-guest: $(HULL_TEST_IMAGES)/debian.txt $(GUEST)/root.img
+	cargo test --locked $(call runner,lab/in-guest $(GUEST)) --test integration -- $(ARGS)
+
+lint: $(LAB)/python/bin/mypy
+	lab/install build lint
+	cargo fmt --check
+	cargo clippy --locked --all-targets -- -D warnings
+	cargo check --locked
+	shellcheck $(SHELL_SCRIPTS)
+	$(LAB)/python/bin/ruff check --no-cache lab/registry
+	$(LAB)/python/bin/ruff format --no-cache --check lab/registry
+	$(LAB)/python/bin/mypy --cache-dir $(LAB)/mypy --strict lab/registry
+
+vendor:
+	cargo vendor --locked vendor/crates
+
+packages-run:
+	lab/install build run
+
+packages-test: packages-run
+	lab/install test
+
+$(HULL_TEST_IMAGES)/built: lab/registry | packages-run
+	mkdir -p $(@D)
+	$(AS_ROOT) lab/registry build $(@D)
+	touch $@
+
+$(HULL_TEST_IMAGES)/debian.txt: lab/debian | $(HULL_TEST_IMAGES)/built packages-test
+	$(AS_ROOT) lab/debian $(@D)
+
+$(GUEST)/root.img: lab/guest
+	lab/install guest
+	mkdir -p $(@D)
+	$(AS_ROOT) lab/guest build $(@D)
+
+$(KUBE)/bin/kubelet:
+	@command -v micromamba >/dev/null || { echo 'Kubernetes comes from conda-forge: install micromamba first.' >&2; exit 1; }
+	micromamba create -q -y -p $(KUBE) -c conda-forge kubernetes-node=1.34 kubernetes-server=1.34 kubernetes-client=1.34 etcd
+
+$(LAB)/python/bin/mypy:
+	lab/install lint
+	python3 -m venv $(LAB)/python
+	$(LAB)/python/bin/pip install -q mypy==2.5.0 ruff==0.17.8
