@@ -6,6 +6,8 @@ pub mod cli;
 pub mod error;
 pub mod image;
 pub mod linux;
+pub mod network;
 pub mod proto;
+pub mod quantity;
 pub mod runtime;
 pub mod task;

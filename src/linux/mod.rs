@@ -3,4 +3,5 @@
 
 pub mod confined;
 pub mod files;
+pub mod netns;
 pub mod writeback;
