@@ -10,4 +10,5 @@ pub mod network;
 pub mod proto;
 pub mod quantity;
 pub mod runtime;
+pub mod streaming;
 pub mod task;
