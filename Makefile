@@ -7,16 +7,16 @@ KUBE ?= $(LAB)/kube
 export PATH := $(KUBE)/bin:$(PATH):/usr/sbin:/sbin
 # sudo replaces PATH even when told to keep the environment.
 AS_ROOT := $(if $(filter 0,$(shell id -u)),env,sudo -E env PATH=$(PATH))
-HULL := $(or $(CARGO_TARGET_DIR),target)/$(shell rustc --print host-tuple)/debug/hull
+BUILT := $(or $(CARGO_TARGET_DIR),target)/$(shell rustc --print host-tuple)
 # Cargo builds as the user, and hands what it built to this command.
 runner = --config 'target."cfg(unix)".runner="$(AS_ROOT) $(1)"'
 SHELL_SCRIPTS = $(shell grep -ls '^\#!/usr/bin/env bash' lab/* .ci/*)
 
-.PHONY: run test test-kubelet test-guest lint vendor packages-run packages-test
+.PHONY: run test test-kubelet test-guest bench lint vendor packages-run packages-test
 
 run: $(HULL_TEST_IMAGES)/built
 	cargo build --locked
-	$(AS_ROOT) lab/testnode lab/demo $(HULL) $(HULL_TEST_IMAGES)
+	$(AS_ROOT) lab/testnode lab/demo $(BUILT)/debug/hull $(HULL_TEST_IMAGES)
 
 test: $(HULL_TEST_IMAGES)/debian.txt
 	cargo test --locked $(call runner) --lib --test integration -- $(ARGS)
@@ -26,6 +26,10 @@ test-kubelet: $(HULL_TEST_IMAGES)/built $(KUBE)/bin/kubelet | packages-test
 
 test-guest: $(HULL_TEST_IMAGES)/debian.txt $(GUEST)/root.img
 	cargo test --locked $(call runner,lab/in-guest $(GUEST)) --test integration -- $(ARGS)
+
+bench: $(HULL_TEST_IMAGES)/bench-built
+	cargo build --locked --release
+	cargo bench --locked $(call runner,lab/bench $(BUILT)/release/hull $(HULL_TEST_IMAGES)) -- $(ARGS)
 
 lint: $(LAB)/python/bin/mypy
 	lab/install build lint
@@ -49,6 +53,10 @@ packages-test: packages-run
 $(HULL_TEST_IMAGES)/built: lab/registry | packages-run
 	mkdir -p $(@D)
 	$(AS_ROOT) lab/registry build $(@D)
+	touch $@
+
+$(HULL_TEST_IMAGES)/bench-built: $(HULL_TEST_IMAGES)/built | packages-test
+	$(AS_ROOT) lab/registry bench $(@D)
 	touch $@
 
 $(HULL_TEST_IMAGES)/debian.txt: lab/debian | $(HULL_TEST_IMAGES)/built packages-test

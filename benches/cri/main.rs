@@ -1,0 +1,119 @@
+//! Measures CRI runtimes side by side. `lab/bench` sets some up and runs this.
+
+mod far;
+mod node;
+mod pod;
+mod pods;
+mod pulls;
+mod report;
+mod runtime;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Parser, ValueEnum};
+use hull::error::{Context, Result};
+
+use crate::report::Report;
+use crate::runtime::Runtime;
+
+/// Measures CRI runtimes in turn, round after round, so that they share whatever noise there is.
+///
+/// Run it as root in a throwaway node, with each runtime's docker.io mirrored to `lab/registry`.
+#[derive(Parser)]
+struct Options {
+    /// The runtimes. The first is compared with the best of the others
+    #[arg(required = true, value_name = "NAME=SOCKET")]
+    runtimes: Vec<String>,
+    /// What to measure [default: everything]
+    #[arg(long, value_delimiter = ',')]
+    rows: Vec<Rows>,
+    /// A second daemon of the first runtime that uses its built-in network instead of CNI
+    #[arg(long, value_name = "SOCKET")]
+    built_in: Option<PathBuf>,
+    /// Samples of each quick measurement
+    #[arg(long, default_value_t = 50)]
+    samples: usize,
+    /// Samples of each slow one: full nodes, logs and pulls
+    #[arg(long, default_value_t = 3)]
+    rounds: usize,
+    /// Pods on a full node
+    #[arg(long, default_value_t = 110)]
+    pods: usize,
+    /// Also write every sample to this file
+    #[arg(long, value_name = "FILE")]
+    json: Option<PathBuf>,
+    /// Cargo passes this
+    #[arg(long, hide = true)]
+    bench: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Rows {
+    /// Memory with no pods
+    Idle,
+    /// Start and remove a pod on the host's network
+    Host,
+    /// The same with CNI, and with the built-in network
+    Network,
+    /// CPU time of a pod's whole life
+    Cpu,
+    Exec,
+    /// Fill the node; its memory, lists, stats and one more start; empty it
+    Full,
+    Logs,
+    Pull,
+    PullOneLayer,
+    PullManyLayers,
+    PullTinyFiles,
+    PullZstd,
+    /// Through a link with 50 ms of delay
+    PullFar,
+    /// The first runtime's peak memory over a 5 GB layer
+    PullGiant,
+}
+
+fn main() -> ExitCode {
+    let options = Options::parse();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().expect("start the async runtime");
+    let mut report = Report::default();
+    let outcome = runtime.block_on(measure(&options, &mut report));
+    print!("{}", report.table());
+    let saved = options.json.map_or(Ok(()), |path| report.save(&path));
+    outcome
+        .and(saved)
+        .inspect_err(|error| eprintln!("bench: {error}"))
+        .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
+
+async fn measure(options: &Options, report: &mut Report) -> Result<()> {
+    let mut all = Vec::new();
+    for argument in &options.runtimes {
+        let (name, socket) = argument.split_once('=').unwrap_or((argument, argument));
+        all.push(Runtime::connect(name, socket.as_ref()).await.context(|| name)?);
+        report.add_runtime(name);
+    }
+    let Options { samples, rounds, .. } = *options;
+    for rows in Rows::value_variants().iter().filter(|rows| options.rows.is_empty() || options.rows.contains(rows)) {
+        let name = rows.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default();
+        eprintln!("measuring {name}");
+        match rows {
+            Rows::Idle => pods::idle(&all, report),
+            Rows::Host => pods::on_host_network(&all, samples, report).await,
+            Rows::Network => pods::on_pod_network(&all, options.built_in.as_deref(), samples, report).await,
+            Rows::Cpu => pods::cpu(&all, rounds, report).await,
+            Rows::Exec => pods::exec(&all, samples * 4, report).await,
+            Rows::Full => pods::full_node(&all, options.pods, rounds, report).await,
+            Rows::Logs => pods::logs(&all, rounds, report).await,
+            Rows::Pull => pulls::timed(&all, "large", rounds, report).await,
+            Rows::PullOneLayer => pulls::timed(&all, "one-layer", rounds, report).await,
+            Rows::PullManyLayers => pulls::timed(&all, "many-layers", rounds, report).await,
+            Rows::PullTinyFiles => pulls::timed(&all, "tiny-files", rounds, report).await,
+            Rows::PullZstd => pulls::timed(&all, "zstd", rounds, report).await,
+            Rows::PullFar => pulls::far(&all, rounds, report).await,
+            Rows::PullGiant => pulls::giant(&all[0], report).await,
+        }
+        .context(|| name)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,63 @@
+//! One runtime under test.
+
+use std::path::Path;
+
+use hull::error;
+use hull::error::{Context, Result};
+use hull::proto::v1::image_service_client::ImageServiceClient;
+use hull::proto::v1::runtime_service_client::RuntimeServiceClient;
+use hull::proto::v1::{self, CgroupDriver};
+use tokio::net::UnixStream;
+use tonic::transport::{Channel, Endpoint};
+
+const WORKLOAD_IMAGE: &str = "docker.io/library/busybox:1.36";
+
+pub struct Runtime {
+    pub name: String,
+    /// Of the process that listens on the socket.
+    pub pid: i32,
+    pub uses_systemd: bool,
+    /// The id of the image that every pod runs.
+    pub image: v1::ImageSpec,
+    channel: Channel,
+}
+
+impl Runtime {
+    pub async fn connect(name: &str, socket: &Path) -> Result<Self> {
+        let probe = UnixStream::connect(socket).await.context(|| format!("connect to {}", socket.display()))?;
+        let pid = probe.peer_cred()?.pid().ok_or_else(|| error!(Failed, "the socket has no process"))?;
+        let socket = socket.to_owned();
+        let dial = tower::service_fn(move |_| {
+            let socket = socket.clone();
+            async move { UnixStream::connect(socket).await.map(hyper_util::rt::TokioIo::new) }
+        });
+        let channel = Endpoint::from_static("http://localhost").connect_with_connector(dial).await?;
+        let mut runtime = Self { name: name.into(), pid, uses_systemd: false, image: spec(WORKLOAD_IMAGE), channel };
+        // Older runtimes lack this call, and a kubelet then keeps its default of cgroupfs.
+        let config = runtime.cri().runtime_config(v1::RuntimeConfigRequest {}).await.ok();
+        let driver = config.and_then(|config| config.into_inner().linux).map(|linux| linux.cgroup_driver());
+        runtime.uses_systemd = driver == Some(CgroupDriver::Systemd);
+        runtime.image.image = runtime.pull(WORKLOAD_IMAGE).await?;
+        Ok(runtime)
+    }
+
+    pub fn cri(&self) -> RuntimeServiceClient<Channel> {
+        RuntimeServiceClient::new(self.channel.clone())
+    }
+
+    pub async fn pull(&self, image: &str) -> Result<String> {
+        let request = v1::PullImageRequest { image: Some(spec(image)), ..Default::default() };
+        let pulled = ImageServiceClient::new(self.channel.clone()).pull_image(request).await;
+        Ok(pulled.context(|| format!("{}: pull {image}", self.name))?.into_inner().image_ref)
+    }
+
+    pub async fn remove_image(&self, image: &str) -> Result<()> {
+        let request = v1::RemoveImageRequest { image: Some(spec(image)) };
+        let removed = ImageServiceClient::new(self.channel.clone()).remove_image(request).await;
+        removed.map(drop).context(|| format!("{}: remove {image}", self.name))
+    }
+}
+
+fn spec(image: &str) -> v1::ImageSpec {
+    v1::ImageSpec { image: image.into(), user_specified_image: image.into(), ..Default::default() }
+}
