@@ -142,18 +142,32 @@ fn inflate(input: mpsc::Receiver<Bytes>, blocks: mpsc::Sender<Bytes>) -> Result<
     let mut source = Hashed::new(input);
     let mut magic = Vec::new();
     source.by_ref().take(4).read_to_end(&mut magic)?;
-    let whole = Read::chain(magic.as_slice(), &mut source);
-    let mut decoder: Box<dyn Read> = match magic[..] {
-        [0x1f, 0x8b, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(whole)),
-        [0x28, 0xb5, 0x2f, 0xfd] | [0x50..=0x5f, 0x2a, 0x4d, 0x18] => Box::new(zstd::Decoder::with_buffer(whole)?),
-        _ => Box::new(whole),
-    };
+    let mut whole = Read::chain(magic.as_slice(), &mut source);
+    match magic[..] {
+        [0x1f, 0x8b, ..] => pass_on_gzip(&mut whole, &blocks),
+        [0x28, 0xb5, 0x2f, 0xfd] | [0x50..=0x5f, 0x2a, 0x4d, 0x18] => {
+            pass_on(zstd::Decoder::with_buffer(whole)?, &blocks)
+        }
+        _ => pass_on(whole, &blocks),
+    }
+    .context(|| "decompress")?;
+    Ok(source.hasher.finish())
+}
+
+/// A gzip file is any number of members. eStargz layers have one for each file.
+fn pass_on_gzip(mut source: impl BufRead, blocks: &mpsc::Sender<Bytes>) -> io::Result<()> {
+    while !blocks.is_closed() && !source.fill_buf()?.is_empty() {
+        pass_on(sirocco::inflate::Reader::new(sirocco::Format::Gzip, &mut source), blocks)?;
+    }
+    Ok(())
+}
+
+fn pass_on(mut source: impl Read, blocks: &mpsc::Sender<Bytes>) -> io::Result<()> {
     loop {
         let mut block = Vec::with_capacity(BLOCK);
-        decoder.by_ref().take(BLOCK as u64).read_to_end(&mut block).context(|| "decompress")?;
+        source.by_ref().take(BLOCK as u64).read_to_end(&mut block)?;
         if block.is_empty() || blocks.blocking_send(block.into()).is_err() {
-            drop(decoder);
-            return Ok(source.hasher.finish());
+            return Ok(());
         }
     }
 }
