@@ -14,7 +14,7 @@ use super::digest::{self, Digest};
 use super::layers::{Layers, Lease, read_json};
 use super::manifest::Configuration;
 use super::reference::{Reference, Version};
-use crate::error::Result;
+use crate::error::{Kind, Result};
 use crate::linux::files::{self, Flush};
 use crate::{ensure, error};
 
@@ -108,6 +108,10 @@ impl Catalog {
             }
             match catalog.load(&path, layers) {
                 Ok(image) => images.push(image),
+                Err(error) if error.kind() == Kind::NotFound => {
+                    warn!("forget the image {}: {error}", path.display());
+                    files::remove_file(&path)?;
+                }
                 Err(error) => warn!("leave out the image {}: {error}", path.display()),
             }
         }

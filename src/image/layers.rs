@@ -112,10 +112,7 @@ impl Layers {
         let (folder, work) = (store.join("layers"), store.join("work"));
         files::create_private_dir(&folder)?;
         files::create_private_dir(&work)?;
-        let leftovers = files::list(&work)?;
-        if !leftovers.is_empty() {
-            work::discard(leftovers);
-        }
+        files::list(&work)?.into_iter().for_each(work::discard);
         let layers =
             Self { folder, work, table: Mutex::default(), storing: Mutex::default(), released: Arc::default() };
         for path in files::list(&layers.folder)? {
@@ -123,6 +120,8 @@ impl Layers {
                 Ok(record) => {
                     drop(layers.insert(&path.file_name().unwrap_or_default().to_string_lossy(), record, None))
                 }
+                // Its removal was under way.
+                Err(_) if !path.join(RECORD).exists() => layers.evict(&path).unwrap_or_else(|error| warn!("{error}")),
                 Err(error) => warn!("{error}; the next pull of that layer replaces it"),
             }
         }

@@ -1,6 +1,8 @@
 //! Folders that are removed unless they are kept.
 
 use std::path::{Path, PathBuf};
+use std::sync::{LazyLock, mpsc};
+use std::thread;
 
 use tracing::warn;
 
@@ -39,19 +41,22 @@ impl Scratch {
 impl Drop for Scratch {
     fn drop(&mut self) {
         if self.0.exists() {
-            discard(vec![std::mem::take(&mut self.0)]);
+            discard(std::mem::take(&mut self.0));
         }
     }
 }
 
-/// Removes trees on a thread of their own: a large one takes seconds.
-pub fn discard(trees: Vec<PathBuf>) {
-    let remove = move || {
-        for error in trees.iter().filter_map(|tree| files::remove_tree(tree).err()) {
-            warn!("{error}; it will be tried again at the next start");
-        }
-    };
-    if let Err(cause) = std::thread::Builder::new().name("discard".into()).spawn(remove) {
-        warn!("start removing unused image data: {cause}");
+/// Queues a tree for the one thread that removes them: a large one takes seconds.
+pub fn discard(tree: PathBuf) {
+    static QUEUE: LazyLock<mpsc::Sender<PathBuf>> = LazyLock::new(|| {
+        let (queue, trees) = mpsc::channel::<PathBuf>();
+        let failures = trees.into_iter().filter_map(|tree| files::remove_tree(&tree).err());
+        let remove = || failures.for_each(|error| warn!("{error}; it will be tried again at the next start"));
+        // If the thread cannot start, every send fails and says so.
+        drop(thread::Builder::new().name("discard".into()).spawn(remove));
+        queue
+    });
+    if let Err(mpsc::SendError(tree)) = QUEUE.send(tree) {
+        warn!("no thread to remove {}; it will be tried again at the next start", tree.display());
     }
 }

@@ -72,7 +72,7 @@ impl Recipe {
         } else if self.loopback {
             builder = builder.no_proxy();
         }
-        if !self.tls && (self.loopback && self.proxy.is_none()) {
+        if !self.tls && self.proxy.is_none() {
             // Nothing here speaks TLS, so the system's roots need not be read.
             builder = builder.tls_certs_only([]);
         }
