@@ -22,6 +22,7 @@ use super::registry::Repository;
 use super::store::Store;
 use super::unpack::{self, Budget, Feed};
 use crate::error::{Context, Result};
+use crate::linux::heap::Burst;
 use crate::proto::v1::AuthConfig;
 use crate::task::blocking;
 use crate::{bail, ensure};
@@ -177,6 +178,7 @@ impl Intake {
         let size = parts.blobs.iter().fold(document.len() as u64, |sum, blob| sum.saturating_add(blob.size));
         Budget::new(&self.store.policy).spend_bytes(size)?;
 
+        let _burst = Burst;
         let holds = self.all_layers(&diff_ids, &parts.blobs).await?;
         let store = self.store.clone();
         blocking(move || store.catalog.add(Image::new(document, size, |_| store.layers.store(holds))?, &names)).await

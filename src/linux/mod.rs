@@ -3,5 +3,6 @@
 
 pub mod confined;
 pub mod files;
+pub mod heap;
 pub mod netns;
 pub mod writeback;
