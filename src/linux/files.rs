@@ -93,3 +93,10 @@ pub fn usage(root: &Path) -> Usage {
     }
     total
 }
+
+/// A nameless file in memory, positioned at the start of `content`.
+pub fn memory_file(content: &[u8]) -> io::Result<File> {
+    let file = File::from(rustix::fs::memfd_create("hull", rustix::fs::MemfdFlags::CLOEXEC)?);
+    std::os::unix::fs::FileExt::write_all_at(&file, content, 0)?;
+    Ok(file)
+}

@@ -1,8 +1,34 @@
 //! Safe wrappers over the kernel. All of hull's `unsafe` lives here.
 #![allow(unsafe_code)]
 
+pub mod apparmor;
+pub mod cgroup;
 pub mod confined;
+pub mod credentials;
+pub mod executable;
 pub mod files;
 pub mod heap;
+pub mod limits;
+pub mod loopback;
+pub mod message;
+pub mod mount;
 pub mod netns;
+pub mod overlay;
+pub mod private_proc;
+pub mod process;
+pub mod readiness;
+pub mod seccomp;
+pub mod selinux;
+pub mod terminal;
+pub mod userns;
 pub mod writeback;
+
+/// Turns a raw system call's result into the value or the error in `errno`.
+fn checked(result: libc::c_long) -> std::io::Result<libc::c_long> {
+    if result < 0 { Err(std::io::Error::last_os_error()) } else { Ok(result) }
+}
+
+/// The wall clock in Unix nanoseconds, the unit of every CRI timestamp.
+pub fn now() -> i64 {
+    std::time::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_nanos() as i64)
+}
