@@ -13,6 +13,16 @@ pub mod runtime {
 }
 
 pub mod hull {
+    pub mod record {
+        pub mod v1 {
+            tonic::include_proto!("hull.record.v1");
+        }
+    }
+    pub mod shim {
+        pub mod v1 {
+            tonic::include_proto!("hull.shim.v1");
+        }
+    }
     pub mod images {
         pub mod v1 {
             tonic::include_proto!("hull.images.v1");

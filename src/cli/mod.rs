@@ -1,1 +1,68 @@
 //! Arguments and printing.
+
+pub mod connect;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Args, Parser, Subcommand};
+
+use crate::daemon::{self, Paths};
+use crate::error::Result;
+
+/// Runs Kubernetes pods: as a kubelet's CRI runtime, or from YAML on this machine.
+#[derive(Parser)]
+#[command(name = "hull", version)]
+pub struct Cli {
+    #[command(flatten)]
+    places: Places,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Daemon")]
+struct Places {
+    /// The settings file [default: /etc/hull/config.toml, if it exists]
+    #[arg(long, global = true, env = "HULL_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// The folder for images, records and other durable data
+    #[arg(long, global = true, env = "HULL_ROOT", value_name = "FOLDER", default_value = "/var/lib/hull")]
+    root: PathBuf,
+    /// The folder for sockets and runtime files
+    #[arg(long, global = true, env = "HULL_RUN_DIR", value_name = "FOLDER", default_value = "/run/hull")]
+    run_dir: PathBuf,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the daemon. Pods keep running when it stops
+    Serve,
+}
+
+/// Runs the command line, and reports any error on standard error.
+pub fn main() -> ExitCode {
+    let Cli { places, command } = Cli::parse();
+    let paths = Paths { config: places.config, root: places.root, run: places.run_dir };
+    run(command, &paths).unwrap_or_else(|error| {
+        eprintln!("error: {error}");
+        ExitCode::FAILURE
+    })
+}
+
+fn run(command: Command, paths: &Paths) -> Result<ExitCode> {
+    let is_daemon = matches!(command, Command::Serve);
+    let mut builder = if is_daemon { daemon::async_runtime() } else { tokio::runtime::Builder::new_current_thread() };
+    let runtime = builder.enable_all().build()?;
+    let code = runtime.block_on(async {
+        match command {
+            Command::Serve => {
+                tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init();
+                daemon::serve(paths).await.map(|()| ExitCode::SUCCESS)
+            }
+        }
+    });
+    // Work that is still under way has been recorded, and must not hold up the exit.
+    runtime.shutdown_background();
+    code
+}

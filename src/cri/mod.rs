@@ -1,0 +1,11 @@
+//! The gRPC edge: requests in, status codes out.
+
+mod describe;
+pub mod image_control;
+pub mod images;
+mod metrics;
+mod service;
+mod view;
+
+pub use service::RuntimeService;
+pub use view::Socket;

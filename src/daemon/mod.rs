@@ -1,0 +1,114 @@
+//! `hull serve`: settings, sockets, and the wiring between the parts.
+
+mod authority;
+mod config;
+mod sockets;
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+pub use config::Config;
+use tokio::signal::unix::{SignalKind, signal};
+use tonic::service::Routes;
+
+use crate::cri::image_control::ImageControl;
+use crate::cri::images::{ImageIds, ImageService};
+use crate::cri::{RuntimeService, Socket};
+use crate::error::{Context, Result};
+use crate::linux::files;
+use crate::network::Network;
+use crate::proto::hull::images::v1::images_server::ImagesServer;
+use crate::proto::v1::image_service_server::ImageServiceServer;
+use crate::proto::v1::runtime_service_server::RuntimeServiceServer;
+use crate::runtime::{Owner, Runtime};
+use crate::{bail, ensure, image, streaming};
+
+/// The largest request, as large as the largest answer that a kubelet accepts.
+const MAX_REQUEST: usize = 16 << 20;
+
+/// Where a daemon's settings, durable data and runtime files are.
+#[derive(Clone, Debug)]
+pub struct Paths {
+    /// `None` is the default file, which need not exist.
+    pub config: Option<PathBuf>,
+    pub root: PathBuf,
+    pub run: PathBuf,
+}
+
+impl Paths {
+    /// The socket for `crictl` and the `hull` command.
+    pub fn socket(&self) -> PathBuf {
+        self.run.join("hull.sock")
+    }
+
+    pub fn kubelet_socket(&self) -> PathBuf {
+        self.run.join("kubelet.sock")
+    }
+}
+
+/// The async threads only pass messages, so a few serve any machine.
+pub fn async_runtime() -> tokio::runtime::Builder {
+    crate::linux::heap::use_one_arena();
+    let mut builder = tokio::runtime::Builder::new_multi_thread();
+    builder.worker_threads(std::thread::available_parallelism().map_or(2, |cores| cores.get().min(4)));
+    builder
+}
+
+/// Serves until SIGTERM or SIGINT. Pods keep running afterwards.
+pub async fn serve(paths: &Paths) -> Result<()> {
+    ensure!(rustix::process::geteuid().is_root(), Precondition, "hull must run as root: try again with sudo");
+    let config = Config::load(paths.config.as_deref())?;
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    rustix::process::umask(0o022.into());
+    let ((root, _root_lock), (run, _run_lock)) = (claim(&paths.root)?, claim(&paths.run)?);
+
+    let images = image::Store::open(&root.join("images"), config.registry.clone(), config.images.clone())?;
+    let network = Network::open(&root.join("network"), config.cni.clone(), config.network.clone())?;
+    let runtime =
+        Runtime::open(&root, &run, config.runtime.clone(), config.handler.clone(), images.clone(), network).await?;
+    let streams = streaming::Server::bind(config.streaming.address).await?;
+    config::reload_registries(paths.config.clone(), images.clone());
+
+    let in_use = |chosen: fn(Owner) -> bool| -> ImageIds {
+        let runtime = runtime.clone();
+        Arc::new(move || runtime.images_in_use(chosen))
+    };
+    let cri = |socket, foreign| {
+        let pods = RuntimeServiceServer::new(RuntimeService::new(runtime.clone(), streams.clone(), socket));
+        Routes::new(pods.max_decoding_message_size(MAX_REQUEST))
+            .add_service(ImageServiceServer::new(ImageService::new(images.clone(), foreign)))
+    };
+    let for_kubelet = cri(Socket::Kubelet, in_use(|owner| owner != Owner::Kubelet));
+    let for_all = cri(Socket::All, Arc::new(Default::default))
+        .add_service(ImagesServer::new(ImageControl::new(images.clone(), in_use(|_| true))));
+    let (kubelet, all) = (sockets::Listener::bind(paths.kubelet_socket())?, sockets::Listener::bind(paths.socket())?);
+
+    tracing::info!(version = env!("CARGO_PKG_VERSION"), socket = %paths.socket().display(), "serving");
+    sd_notify::notify(&[sd_notify::NotifyState::Ready]).context(|| "tell systemd that hull is ready")?;
+    tokio::select! {
+        () = kubelet.serve(for_kubelet) => {}
+        () = all.serve(for_all) => {}
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+    }
+    Ok(())
+}
+
+/// Makes a folder root-only, and this daemon's for as long as the returned lock is held.
+fn claim(folder: &Path) -> Result<(PathBuf, File)> {
+    files::create_private_dir(folder)?;
+    let open = || -> std::io::Result<_> {
+        let lock = File::open(folder)?;
+        lock.set_permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700))?;
+        Ok((folder.canonicalize()?, lock))
+    };
+    let (path, lock) = open().context(|| format!("open {}", folder.display()))?;
+    match lock.try_lock() {
+        Ok(()) => Ok((path, lock)),
+        Err(std::fs::TryLockError::WouldBlock) => {
+            bail!(AlreadyExists, "another hull daemon is using {}", folder.display())
+        }
+        Err(cause) => Err(cause).context(|| format!("lock {}", folder.display())),
+    }
+}

@@ -1,0 +1,65 @@
+//! Serving gRPC on root-only unix sockets.
+//!
+//! This drives hyper itself, since tonic's server would answer an expired deadline with `Cancelled`
+//! where clients expect to find their own `DeadlineExceeded`.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use hyper::server::conn::http2;
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::service::TowerToHyperService;
+use tokio::net::UnixListener;
+use tonic::service::Routes;
+
+use super::authority;
+use crate::error::{Context, Result};
+use crate::linux::{files, message};
+
+/// A kubelet has a call or two under way for each pod.
+const MAX_CALLS: u32 = 4096;
+
+/// Removes its socket when dropped.
+pub struct Listener {
+    socket: UnixListener,
+    path: PathBuf,
+}
+
+impl Listener {
+    /// The folder is already root-only, so nobody can connect before the mode is set.
+    pub fn bind(path: PathBuf) -> Result<Self> {
+        files::remove_file(&path)?;
+        let bind = || {
+            let socket = message::with_short_path(&path, |short| UnixListener::bind(short))?;
+            fs::set_permissions(&path, Permissions::from_mode(0o600)).map(|()| socket)
+        };
+        Ok(Self { socket: bind().context(|| format!("listen on {}", path.display()))?, path })
+    }
+
+    pub async fn serve(&self, routes: Routes) {
+        let service = TowerToHyperService::new(routes.prepare());
+        let mut builder = http2::Builder::new(TokioExecutor::new());
+        builder.max_concurrent_streams(MAX_CALLS);
+        loop {
+            match self.socket.accept().await {
+                Ok((stream, _)) => {
+                    let (input, output) = stream.into_split();
+                    let stream = tokio::io::join(authority::forgive(input), output);
+                    tokio::spawn(builder.serve_connection(TokioIo::new(stream), service.clone()));
+                }
+                Err(cause) => {
+                    tracing::warn!(socket = %self.path.display(), %cause, "could not accept a connection");
+                    tokio::time::sleep(Duration::from_millis(100)).await;
+                }
+            }
+        }
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.path);
+    }
+}

@@ -1,0 +1,62 @@
+//! Record files. They are not flushed: after a power cut their processes are gone anyway.
+
+use std::fs;
+use std::path::Path;
+use std::sync::LazyLock;
+
+use prost::Message;
+
+use crate::error::Result;
+use crate::linux::files::{self, Flush};
+use crate::proto::hull::record::v1::Record;
+pub use crate::proto::hull::record::v1::record::Object;
+pub use crate::proto::hull::record::v1::{Container, Layers, Ready, Sandbox};
+use crate::{ensure, error};
+
+const FORMAT: u32 = 1;
+
+static BOOT_ID: LazyLock<String> = LazyLock::new(|| procfs::sys::kernel::random::boot_id().unwrap_or_default());
+
+impl Object {
+    fn id(&self) -> &str {
+        match self {
+            Self::Sandbox(sandbox) => &sandbox.id,
+            Self::Container(container) => &container.id,
+        }
+    }
+}
+
+pub fn write(folder: &Path, object: Object) -> Result<()> {
+    let path = folder.join(object.id());
+    let record = Record { format: FORMAT, boot_id: BOOT_ID.clone(), object: Some(object), complete: true };
+    files::replace(&path, &record.encode_to_vec(), Flush::No)
+}
+
+/// Every readable record, with whether it is of this boot. The rest are reported and moved to `damaged`.
+pub fn read_all(folder: &Path, damaged: &Path) -> Result<Vec<(Object, bool)>> {
+    let mut objects = Vec::new();
+    for path in files::list(folder)? {
+        if path.extension().is_some_and(|ending| ending == files::UNFINISHED) {
+            files::remove_file(&path)?;
+            continue;
+        }
+        match read(&path) {
+            Ok(record) => {
+                // Setting it aside would tear down a pod that the newer release can still manage.
+                ensure!(record.format <= FORMAT, Precondition, "read {}: a newer hull wrote it", path.display());
+                objects.extend(record.object.map(|object| (object, record.boot_id == *BOOT_ID)));
+            }
+            Err(cause) => {
+                let moved = fs::rename(&path, damaged.join(path.file_name().unwrap_or_default()));
+                tracing::error!(record = %path.display(), %cause, set_aside = moved.is_ok(), "unreadable record");
+            }
+        }
+    }
+    Ok(objects)
+}
+
+fn read(path: &Path) -> Result<Record> {
+    let record = Record::decode(fs::read(path)?.as_slice())?;
+    let is_whole = record.complete && record.object.as_ref().is_none_or(|object| path.ends_with(object.id()));
+    if is_whole { Ok(record) } else { Err(error!(Failed, "it is cut short or misnamed")) }
+}
