@@ -1,0 +1,5 @@
+//! Tests that drive the real executable, each on a throwaway node of its own. They need root: run `make test`.
+
+mod containers;
+#[path = "../support/mod.rs"]
+mod support;
