@@ -1,6 +1,9 @@
 //! Arguments and printing.
 
 pub mod connect;
+mod image;
+mod login;
+mod pull;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -38,6 +41,9 @@ struct Places {
 enum Command {
     /// Run the daemon. Pods keep running when it stops
     Serve,
+    /// Pull, import, list and remove images
+    #[command(subcommand)]
+    Image(image::Command),
 }
 
 /// Runs the command line, and reports any error on standard error.
@@ -59,6 +65,9 @@ fn run(command: Command, paths: &Paths) -> Result<ExitCode> {
             Command::Serve => {
                 tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init();
                 daemon::serve(paths).await.map(|()| ExitCode::SUCCESS)
+            }
+            Command::Image(command) => {
+                image::run(command, connect::channel(&paths.socket()).await?).await.map(|()| ExitCode::SUCCESS)
             }
         }
     });
