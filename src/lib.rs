@@ -14,5 +14,6 @@ pub mod proto;
 pub mod quantity;
 pub mod runtime;
 pub mod shim;
+pub mod standalone;
 pub mod streaming;
 pub mod task;

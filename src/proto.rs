@@ -13,6 +13,11 @@ pub mod runtime {
 }
 
 pub mod hull {
+    pub mod control {
+        pub mod v1 {
+            tonic::include_proto!("hull.control.v1");
+        }
+    }
     pub mod record {
         pub mod v1 {
             tonic::include_proto!("hull.record.v1");

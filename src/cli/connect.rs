@@ -1,12 +1,23 @@
 //! Reaching the daemon.
 
+use std::fs::{self, File};
+use std::os::unix::process::CommandExt;
 use std::path::Path;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
 
 use hyper_util::rt::TokioIo;
 use tokio::net::UnixStream;
 use tonic::transport::{Channel, Endpoint};
 
+use crate::daemon::{Paths, on_demand};
 use crate::error::{Context, Result};
+use crate::linux::files;
+use crate::{bail, ensure};
+
+const POLL: Duration = Duration::from_micros(500);
+/// How long a daemon that holds the folders may take to listen.
+const START_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A gRPC channel to a unix socket.
 pub async fn channel(socket: &Path) -> Result<Channel> {
@@ -17,4 +28,63 @@ pub async fn channel(socket: &Path) -> Result<Channel> {
     });
     let connected = Endpoint::from_static("http://localhost").connect_with_connector(connector).await;
     connected.context(|| format!("connect to {}", socket.display()))
+}
+
+fn ensure_root() -> Result<()> {
+    ensure!(rustix::process::geteuid().is_root(), Precondition, "hull must run as root: try again with sudo");
+    Ok(())
+}
+
+/// A channel to the daemon that is running.
+pub async fn running(paths: &Paths) -> Result<Channel> {
+    ensure_root()?;
+    channel(&paths.socket()).await.context(|| "no daemon answers; start `hull serve`, or use `hull run`")
+}
+
+/// A channel to the daemon, which is started if none is running. It then leaves after its last client.
+pub async fn on_demand(paths: &Paths) -> Result<Channel> {
+    ensure_root()?;
+    let socket = paths.socket();
+    if let Ok(channel) = channel(&socket).await {
+        return Ok(channel);
+    }
+    files::create_private_dir(&paths.run)?;
+    let (log_path, began) = (on_demand::log_path(&paths.run), Instant::now());
+    // Commands that start together take turns, so that one starts the daemon and the others find it.
+    let _turn = File::create(paths.run.join("start.lock")).and_then(|turn| turn.lock().map(|()| turn))?;
+    let mut daemon: Option<Child> = None;
+    loop {
+        if let Ok(channel) = channel(&socket).await {
+            return Ok(channel);
+        }
+        match daemon.as_mut().map(Child::try_wait).transpose()? {
+            None => daemon = Some(start(paths, File::create(&log_path)?).context(|| "start a daemon")?),
+            Some(None) => {}
+            // A `hull serve` that is starting holds the folders, and will answer soon.
+            Some(Some(_)) if is_claimed(&paths.run) && began.elapsed() < START_TIMEOUT => {}
+            Some(Some(status)) => {
+                let log = fs::read_to_string(&log_path).unwrap_or_default();
+                bail!(
+                    Failed,
+                    "{}",
+                    log.split_once("error: ")
+                        .map_or(format!("the daemon ended with {status}"), |(_, cause)| cause.trim().into())
+                );
+            }
+        }
+        // The runtime's timers are too coarse, and nothing else is waiting to run.
+        std::thread::sleep(POLL);
+    }
+}
+
+fn is_claimed(folder: &Path) -> bool {
+    File::open(folder).is_ok_and(|folder| folder.try_lock_shared().is_err())
+}
+
+fn start(paths: &Paths, log: File) -> std::io::Result<Child> {
+    let mut command = Command::new(std::env::current_exe()?);
+    command.args(["serve", "--on-demand", "--root"]).arg(&paths.root).arg("--run-dir").arg(&paths.run);
+    command.args(paths.config.iter().flat_map(|config| ["--config".as_ref(), config.as_os_str()]));
+    // In a process group of its own, it does not get the terminal's Ctrl-C.
+    command.env_remove("NOTIFY_SOCKET").process_group(0).stdin(Stdio::null()).stdout(Stdio::null()).stderr(log).spawn()
 }

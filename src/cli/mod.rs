@@ -4,6 +4,7 @@ pub mod connect;
 mod image;
 mod login;
 mod pull;
+mod verbs;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -40,7 +41,13 @@ struct Places {
 #[derive(Subcommand)]
 enum Command {
     /// Run the daemon. Pods keep running when it stops
-    Serve,
+    Serve {
+        /// Leave after the last client; `hull run` and `hull image` start such a daemon
+        #[arg(long, hide = true)]
+        on_demand: bool,
+    },
+    #[command(flatten)]
+    Standalone(verbs::Verb),
     /// Pull, import, list and remove images
     #[command(subcommand)]
     Image(image::Command),
@@ -51,23 +58,24 @@ pub fn main() -> ExitCode {
     let Cli { places, command } = Cli::parse();
     let paths = Paths { config: places.config, root: places.root, run: places.run_dir };
     run(command, &paths).unwrap_or_else(|error| {
-        eprintln!("error: {error}");
+        eprintln!("error: {}", verbs::inert(&error.to_string()));
         ExitCode::FAILURE
     })
 }
 
 fn run(command: Command, paths: &Paths) -> Result<ExitCode> {
-    let is_daemon = matches!(command, Command::Serve);
+    let is_daemon = matches!(command, Command::Serve { .. });
     let mut builder = if is_daemon { daemon::async_runtime() } else { tokio::runtime::Builder::new_current_thread() };
     let runtime = builder.enable_all().build()?;
     let code = runtime.block_on(async {
         match command {
-            Command::Serve => {
+            Command::Standalone(verb) => verb.run(paths).await,
+            Command::Serve { on_demand } => {
                 tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init();
-                daemon::serve(paths).await.map(|()| ExitCode::SUCCESS)
+                daemon::serve(paths, on_demand).await.map(|()| ExitCode::SUCCESS)
             }
             Command::Image(command) => {
-                image::run(command, connect::channel(&paths.socket()).await?).await.map(|()| ExitCode::SUCCESS)
+                image::run(command, connect::on_demand(paths).await?).await.map(|()| ExitCode::SUCCESS)
             }
         }
     });

@@ -18,7 +18,7 @@ const BAR: &str = "{prefix}  {msg:7}  {bar:30}  {decimal_bytes:>9} / {decimal_to
 pub async fn pull(daemon: Channel, image: &str, quiet: bool) -> Result<ImageSummary> {
     let request = PullRequest { image: image.into(), auth: login::credentials(&image.parse()?)? };
     let mut reports = ImagesClient::new(daemon).pull(request).await.map_err(refusal)?.into_inner();
-    let mut printer = Printer { bars: stderr().is_terminal().then(MultiProgress::new), layers: HashMap::new() };
+    let mut printer = Printer::default();
     while let Some(report) = reports.message().await.map_err(refusal)? {
         report.layers.iter().filter(|_| !quiet).try_for_each(|layer| printer.show(layer))?;
         if let Some(image) = report.image {
@@ -33,13 +33,19 @@ pub fn refusal(status: tonic::Status) -> error::Error {
     error!(Failed, "{}", status.message())
 }
 
-struct Printer {
+pub struct Printer {
     bars: Option<MultiProgress>,
     layers: HashMap<String, (LayerState, Option<ProgressBar>)>,
 }
 
+impl Default for Printer {
+    fn default() -> Self {
+        Self { bars: stderr().is_terminal().then(MultiProgress::new), layers: HashMap::new() }
+    }
+}
+
 impl Printer {
-    fn show(&mut self, layer: &LayerProgress) -> Result<()> {
+    pub fn show(&mut self, layer: &LayerProgress) -> Result<()> {
         let (shown, bar) = self.layers.entry(layer.id.clone()).or_insert((LayerState::Waiting, None));
         let (name, state) = (format!("{:.12}", layer.id), layer.state().as_str_name().to_lowercase());
         if let Some(bars) = &self.bars {

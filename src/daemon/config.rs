@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{Context, Result};
 use crate::linux::files::if_present;
-use crate::{error, image, network, runtime};
+use crate::{error, image, network, runtime, standalone};
 
 const DEFAULT_PATH: &str = "/etc/hull/config.toml";
 /// Polled, because the file and its folder may not exist yet, or may be symlinks that are swapped.
@@ -24,6 +24,7 @@ pub struct Config {
     pub streaming: Streaming,
     pub cni: network::CniSettings,
     pub network: network::Settings,
+    pub standalone: standalone::Settings,
     pub images: image::Policy,
     pub registry: image::Settings,
 }

@@ -2,6 +2,7 @@
 
 mod authority;
 mod config;
+pub mod on_demand;
 mod sockets;
 
 use std::fs::File;
@@ -22,6 +23,7 @@ use crate::proto::hull::images::v1::images_server::ImagesServer;
 use crate::proto::v1::image_service_server::ImageServiceServer;
 use crate::proto::v1::runtime_service_server::RuntimeServiceServer;
 use crate::runtime::{Owner, Runtime};
+use crate::standalone::{ControlService, Duty, Standalone};
 use crate::{bail, ensure, image, streaming};
 
 /// The largest request, as large as the largest answer that a kubelet accepts.
@@ -55,12 +57,17 @@ pub fn async_runtime() -> tokio::runtime::Builder {
     builder
 }
 
-/// Serves until SIGTERM or SIGINT. Pods keep running afterwards.
-pub async fn serve(paths: &Paths) -> Result<()> {
+/// Serves until SIGTERM or SIGINT. Pods keep running afterwards. A daemon that is started `on_demand`
+/// serves only `hull.sock`, and also leaves when it is no longer needed.
+pub async fn serve(paths: &Paths, on_demand: bool) -> Result<()> {
     ensure!(rustix::process::geteuid().is_root(), Precondition, "hull must run as root: try again with sudo");
     let config = Config::load(paths.config.as_deref())?;
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     rustix::process::umask(0o022.into());
+    let _marker = on_demand.then(|| on_demand::mark(&paths.run)).transpose()?;
+    if !on_demand {
+        on_demand::until_gone(&paths.run).await;
+    }
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let ((root, _root_lock), (run, _run_lock)) = (claim(&paths.root)?, claim(&paths.run)?);
 
     let images = image::Store::open(&root.join("images"), config.registry.clone(), config.images.clone())?;
@@ -70,9 +77,13 @@ pub async fn serve(paths: &Paths) -> Result<()> {
     let streams = streaming::Server::bind(config.streaming.address).await?;
     config::reload_registries(paths.config.clone(), images.clone());
 
+    let duty =
+        if on_demand { Duty::OnDemand } else { Duty::Serve { static_pods: config.standalone.manifests.clone() } };
+    let standalone = Standalone::start(runtime.clone(), &root, duty)?;
+
     let in_use = |chosen: fn(Owner) -> bool| -> ImageIds {
-        let runtime = runtime.clone();
-        Arc::new(move || runtime.images_in_use(chosen))
+        let (runtime, standalone) = (runtime.clone(), standalone.clone());
+        Arc::new(move || &runtime.images_in_use(chosen) | &standalone.image_ids())
     };
     let cri = |socket, foreign| {
         let pods = RuntimeServiceServer::new(RuntimeService::new(runtime.clone(), streams.clone(), socket));
@@ -81,16 +92,30 @@ pub async fn serve(paths: &Paths) -> Result<()> {
     };
     let for_kubelet = cri(Socket::Kubelet, in_use(|owner| owner != Owner::Kubelet));
     let for_all = cri(Socket::All, Arc::new(Default::default))
-        .add_service(ImagesServer::new(ImageControl::new(images.clone(), in_use(|_| true))));
-    let (kubelet, all) = (sockets::Listener::bind(paths.kubelet_socket())?, sockets::Listener::bind(paths.socket())?);
+        .add_service(ImagesServer::new(ImageControl::new(images.clone(), in_use(|_| true))))
+        .add_service(ControlService::server(standalone.clone()));
+    let (kubelet, all) = (
+        (!on_demand).then(|| sockets::Listener::bind(paths.kubelet_socket())).transpose()?,
+        sockets::Listener::bind(paths.socket())?,
+    );
 
     tracing::info!(version = env!("CARGO_PKG_VERSION"), socket = %paths.socket().display(), "serving");
     sd_notify::notify(&[sd_notify::NotifyState::Ready]).context(|| "tell systemd that hull is ready")?;
+    let other_duty = async {
+        match &kubelet {
+            Some(kubelet) => kubelet.serve(for_kubelet).await,
+            None => on_demand::until_unwanted(&all, &standalone).await,
+        }
+    };
     tokio::select! {
-        () = kubelet.serve(for_kubelet) => {}
+        () = other_duty => {}
         () = all.serve(for_all) => {}
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
+    }
+    if on_demand && !standalone.has_services() {
+        all.hide();
+        runtime.network().built_in().retire().await?;
     }
     Ok(())
 }

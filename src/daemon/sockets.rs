@@ -6,12 +6,14 @@
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use hyper::server::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use hyper_util::service::TowerToHyperService;
 use tokio::net::UnixListener;
+use tokio_util::task::TaskTracker;
 use tonic::service::Routes;
 
 use super::authority;
@@ -25,6 +27,8 @@ const MAX_CALLS: u32 = 4096;
 pub struct Listener {
     socket: UnixListener,
     path: PathBuf,
+    connections: TaskTracker,
+    accepted: AtomicU64,
 }
 
 impl Listener {
@@ -35,7 +39,26 @@ impl Listener {
             let socket = message::with_short_path(&path, |short| UnixListener::bind(short))?;
             fs::set_permissions(&path, Permissions::from_mode(0o600)).map(|()| socket)
         };
-        Ok(Self { socket: bind().context(|| format!("listen on {}", path.display()))?, path })
+        Ok(Self {
+            socket: bind().context(|| format!("listen on {}", path.display()))?,
+            path,
+            connections: TaskTracker::new(),
+            accepted: 0.into(),
+        })
+    }
+
+    pub fn has_clients(&self) -> bool {
+        !self.connections.is_empty()
+    }
+
+    /// How many clients have ever connected.
+    pub fn accepted(&self) -> u64 {
+        self.accepted.load(Relaxed)
+    }
+
+    /// Removes the socket's file, so that no more clients find it.
+    pub fn hide(&self) {
+        let _ = fs::remove_file(&self.path);
     }
 
     pub async fn serve(&self, routes: Routes) {
@@ -47,7 +70,8 @@ impl Listener {
                 Ok((stream, _)) => {
                     let (input, output) = stream.into_split();
                     let stream = tokio::io::join(authority::forgive(input), output);
-                    tokio::spawn(builder.serve_connection(TokioIo::new(stream), service.clone()));
+                    self.accepted.fetch_add(1, Relaxed);
+                    self.connections.spawn(builder.serve_connection(TokioIo::new(stream), service.clone()));
                 }
                 Err(cause) => {
                     tracing::warn!(socket = %self.path.display(), %cause, "could not accept a connection");
@@ -60,6 +84,6 @@ impl Listener {
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        let _ = fs::remove_file(&self.path);
+        self.hide();
     }
 }

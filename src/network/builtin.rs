@@ -50,6 +50,7 @@ pub struct BuiltIn {
     /// A copy of `installed` that does not wait for a change of rules.
     bridge: Mutex<Option<Arc<Bridge>>>,
     leases: Mutex<BTreeMap<String, Lease>>,
+    services: Mutex<Vec<Forward>>,
 }
 
 impl BuiltIn {
@@ -60,7 +61,14 @@ impl BuiltIn {
         ensure!(plain && name.len() < 16, Invalid, "network.bridge {name:?} must be up to 15 letters and digits");
         let sized = settings.range.is_none_or(|range| (8..=28).contains(&range.prefix_len()));
         ensure!(sized, Invalid, "network.range must have a prefix length from 8 to 28");
-        Ok(Self { settings, record, installed: None.into(), bridge: None.into(), leases: Mutex::default() })
+        Ok(Self {
+            settings,
+            record,
+            installed: None.into(),
+            bridge: None.into(),
+            leases: Mutex::default(),
+            services: Mutex::default(),
+        })
     }
 
     pub(super) fn settings(&self) -> &Settings {
@@ -72,11 +80,24 @@ impl BuiltIn {
         Ok(self.bridge().await?.ranges)
     }
 
-    /// Replaces all Service rules in one step.
-    pub async fn set_services(&self, services: &[Forward]) -> Result<()> {
-        let bridge = self.bridge().await?;
+    /// Replaces all Service rules in one step. Having none does not bring the network up.
+    pub async fn set_services(&self, services: Vec<Forward>) -> Result<()> {
+        let needs_network = !services.is_empty();
+        *self.services.lock() = services;
+        if self.installed.lock().await.is_some() {
+            return self.reload(|| self.service_rules()).await;
+        }
+        if needs_network { self.bridge().await.map(drop) } else { Ok(()) }
+    }
+
+    /// Loads rules that are worked out only once no other change is under way.
+    async fn reload(&self, rules: impl FnOnce() -> String) -> Result<()> {
         let _changing = self.installed.lock().await;
-        firewall::load(&firewall::forwards(&bridge.name, Chain::Services, services)).await
+        firewall::load(&rules()).await
+    }
+
+    fn service_rules(&self) -> String {
+        firewall::forwards(&self.settings.bridge, Chain::Services, self.services.lock().iter())
     }
 
     /// Removes the bridge and its rules, unless a sandbox uses them.
@@ -103,7 +124,7 @@ impl BuiltIn {
         let (record, settings) = (self.record.clone(), self.settings.clone());
         let bridge = blocking(move || Bridge::ensure(&record, &settings)).await;
         let bridge = Arc::new(bridge.context(|| format!("set up bridge {}", self.settings.bridge))?);
-        firewall::load(&(firewall::base(&bridge) + &self.host_port_rules(None))).await?;
+        firewall::load(&(firewall::base(&bridge) + &self.host_port_rules(None) + &self.service_rules())).await?;
         bridge.start_routing()?;
         *self.bridge.lock() = Some(bridge.clone());
         Ok(installed.insert(bridge).clone())
@@ -141,8 +162,7 @@ impl BuiltIn {
         let connected = blocking(move || bridge.connect(&id, lease.address, &netns)).await;
         connected.context(|| format!("connect to bridge {}", self.settings.bridge))?;
         if !lease.host_ports.is_empty() {
-            let _changing = self.installed.lock().await;
-            firewall::load(&self.host_port_rules(None)).await?;
+            self.reload(|| self.host_port_rules(None)).await?;
         }
         Ok(lease.address)
     }

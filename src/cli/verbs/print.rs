@@ -1,0 +1,164 @@
+//! Standard output: tables, and objects in the format that `-o` asks for.
+
+use std::io::{self, Write};
+use std::str::FromStr;
+
+use serde::Serialize;
+use serde_json::ser::{PrettyFormatter, Serializer};
+use serde_json::{Value, json};
+
+use super::jsonpath::Template;
+use crate::error::{Context, Error, Result};
+use crate::standalone::columns::or_none;
+use crate::standalone::kinds::Kind;
+use crate::standalone::object::Json;
+use crate::{bail, error};
+
+const GAP: usize = 3;
+/// As if killed by SIGPIPE.
+const READER_GONE: i32 = 141;
+
+/// Writes to standard output. If its reader has gone, as after `| head`, the process ends quietly.
+pub fn out(bytes: impl AsRef<[u8]>) -> Result<()> {
+    let mut stdout = io::stdout().lock();
+    match stdout.write_all(bytes.as_ref()).and_then(|()| stdout.flush()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => std::process::exit(READER_GONE),
+        other => other.context(|| "write to standard output"),
+    }
+}
+
+pub fn line(text: impl std::fmt::Display) -> Result<()> {
+    out(format!("{text}\n"))
+}
+
+/// Spells out the control characters, line breaks apart, that would steer a terminal.
+pub fn inert(text: &str) -> String {
+    let mut safe = String::with_capacity(text.len());
+    text.chars().for_each(|c| {
+        if c.is_control() && !matches!(c, '\n' | '\t') { safe.extend(c.escape_default()) } else { safe.push(c) }
+    });
+    safe
+}
+
+/// As in `deployment.apps/web`.
+pub fn reference(object: &Value) -> String {
+    format!("{}/{}", Kind::of(object).singular(), object.name())
+}
+
+/// Aligns rows. Columns never narrow again, so rows that come later stay in line.
+#[derive(Default)]
+pub struct Table(Vec<usize>);
+
+impl Table {
+    pub fn render(&mut self, rows: impl IntoIterator<Item = Vec<String>>) -> String {
+        let rows: Vec<Vec<String>> = rows
+            .into_iter()
+            .map(|row| row.iter().map(|cell| inert(cell).replace(['\n', '\t'], " ")).collect())
+            .collect();
+        for row in &rows {
+            self.0.resize(self.0.len().max(row.len()), 0);
+            self.0.iter_mut().zip(row).for_each(|(width, cell)| *width = cell.chars().count().max(*width));
+        }
+        let render = |row: &Vec<String>| {
+            let padded: String =
+                row.iter().zip(&self.0).map(|(cell, width)| format!("{cell:0$}", (width + GAP).min(1000))).collect();
+            padded.trim_end().to_owned() + "\n"
+        };
+        rows.iter().map(render).collect()
+    }
+}
+
+pub fn row<const N: usize>(cells: [&str; N]) -> Vec<String> {
+    cells.map(String::from).into()
+}
+
+#[derive(Clone)]
+pub enum Format {
+    Wide,
+    Json,
+    Yaml,
+    Name,
+    JsonPath(Template),
+    Columns(Vec<(String, Template)>),
+}
+
+impl FromStr for Format {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let column = |spec: &str| {
+            let (heading, path) =
+                spec.split_once(':').ok_or_else(|| error!(Invalid, "write a column as HEADING:PATH"))?;
+            Ok((heading.to_owned(), Template::of_path(path)?))
+        };
+        Ok(match text.split_once('=').unwrap_or((text, "")) {
+            ("wide", _) => Self::Wide,
+            ("json", _) => Self::Json,
+            ("yaml", _) => Self::Yaml,
+            ("name", _) => Self::Name,
+            ("jsonpath", template) if !template.is_empty() => Self::JsonPath(Template::parse(template)?),
+            ("custom-columns", columns) => Self::Columns(columns.split(',').map(column).collect::<Result<_>>()?),
+            _ => bail!(Invalid, "use wide, json, yaml, name, jsonpath=TEMPLATE or custom-columns=HEADING:PATH,…"),
+        })
+    }
+}
+
+impl Format {
+    pub fn argument(text: &str) -> Result<Self, String> {
+        text.parse().map_err(|cause: Error| cause.to_string())
+    }
+
+    /// With `as_list`, even one object or none is wrapped in a List.
+    pub fn print(&self, objects: Vec<Value>, as_list: bool, with_headings: bool) -> Result<()> {
+        let whole = |mut objects: Vec<Value>| match objects.len() {
+            1 if !as_list => objects.remove(0),
+            _ => json!({"apiVersion": "v1", "kind": "List", "metadata": {"resourceVersion": ""}, "items": objects}),
+        };
+        match self {
+            Self::Json => {
+                let mut text = Vec::new();
+                whole(objects)
+                    .serialize(&mut Serializer::with_formatter(&mut text, PrettyFormatter::with_indent(b"    ")))?;
+                text.push(b'\n');
+                out(text)
+            }
+            Self::Yaml => out(yaml(&whole(objects))?),
+            Self::JsonPath(template) => out(template.render(&whole(objects))),
+            Self::Name | Self::Wide => out(objects.iter().map(|object| reference(object) + "\n").collect::<String>()),
+            Self::Columns(columns) => {
+                let cell = |path: &Template, object| {
+                    or_none(path.values(object).iter().map(|value| value.plain()).collect::<Vec<_>>().join(","))
+                };
+                let rows = objects.iter().map(|object| columns.iter().map(|(_, path)| cell(path, object)).collect());
+                let headings = with_headings.then(|| columns.iter().map(|(heading, _)| heading.clone()).collect());
+                out(Table::default().render(headings.into_iter().chain(rows)))
+            }
+        }
+    }
+}
+
+pub fn yaml(value: &Value) -> Result<String> {
+    let options =
+        serde_saphyr::ser_options! { compact_list_indent: true, folded_wrap_chars: 1 << 24, min_fold_chars: 1 << 24 };
+    Ok(serde_saphyr::to_string_with_options(value, options)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::proto::hull::control::v1::File;
+    use crate::standalone::manifest::{self, Report};
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 2000, failure_persistence: None, ..ProptestConfig::default() })]
+
+        #[test]
+        fn printed_yaml_reads_back_the_same(text in "(?s).{0,12}|[-+0-9_.exob:]{1,6}|[a \n\t\r#:\"'-]{1,8}|[yYnN~]|on|off|null|<<") {
+            let object = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "a", "namespace": "b"}, "data": {"k": text, "1.10": "", "on": ""}, "list": [text]});
+            let file = File { name: "printed".into(), content: yaml(&object).unwrap().into() };
+            prop_assert_eq!(&manifest::read(&[file], None, &mut Report::default()).unwrap()[0].object, &object);
+        }
+    }
+}
