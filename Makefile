@@ -14,9 +14,10 @@ SHELL_SCRIPTS = $(shell grep -ls '^\#!/usr/bin/env bash' lab/* .ci/*)
 
 .PHONY: run test test-kubelet test-guest bench lint vendor packages-run packages-test
 
-run: $(HULL_TEST_IMAGES)/built
+run:
+	lab/install build node
 	cargo build --locked
-	$(AS_ROOT) lab/testnode lab/demo $(BUILT)/debug/hull $(HULL_TEST_IMAGES)
+	$(AS_ROOT) lab/testnode $(BUILT)/debug/hull run examples/hello.yaml
 
 test: $(HULL_TEST_IMAGES)/debian.txt
 	cargo test --locked $(call runner) --lib --test integration -- $(ARGS)
@@ -45,7 +46,7 @@ vendor:
 	cargo vendor --locked vendor/crates
 
 packages-run:
-	lab/install build run
+	lab/install build node run
 
 packages-test: packages-run
 	lab/install test

@@ -216,7 +216,6 @@ impl Layers {
         };
         let mut holds = names().map(required).collect::<Result<Vec<_>>>()?;
         holds.extend(stored(&top_name(names())));
-        ensure!(!holds.is_empty(), NotFound, "the image's empty root is not stored; pull it again");
         Ok(Lease(holds))
     }
 
