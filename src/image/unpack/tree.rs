@@ -223,8 +223,12 @@ impl<'a> Tree<'a> {
     }
 
     fn describe_folder(&mut self, path: PathBuf, attributes: &Attributes) -> Result<()> {
-        attributes.apply(open_folder(&self.root, &path)?, false)?;
-        self.folder(&path).modified = Some(attributes.modified);
+        let handle = open_folder(&self.root, &path)?;
+        // A second entry for one folder replaces all that the first said.
+        if self.folder(&path).modified.replace(attributes.modified).is_some() {
+            Attributes::read(&handle)?.xattrs.keys().try_for_each(|name| fs::fremovexattr(&handle, &name[..]))?;
+        }
+        attributes.apply(&handle, false)?;
         self.last_parent.take_if(|parent| parent.path == path);
         Ok(())
     }
