@@ -25,7 +25,8 @@ pub struct Baseline(BTreeSet<String>);
 
 impl Baseline {
     pub fn take() -> Self {
-        Self(inventory(None))
+        // The daemon inherits what this process was given.
+        Self(inventory(None).into_iter().chain(descriptors(std::process::id())).collect())
     }
 
     /// A test's own mounts under `scratch` are its business.
