@@ -1,7 +1,19 @@
 //! Tests that drive the real executable, each on a throwaway node of its own. They need root: run `make test`.
 
+mod cgroups;
+mod cni;
 mod containers;
+mod daemon;
+mod execs;
+mod faults;
+mod guards;
+mod handlers;
 mod images;
+mod logs;
+mod mounts;
+mod recovery;
+mod sandboxes;
+mod security;
 mod streaming;
 #[path = "../support/mod.rs"]
 mod support;

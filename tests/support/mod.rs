@@ -64,3 +64,9 @@ pub fn refused<T>(result: Result<T, tonic::Status>, code: tonic::Code) -> String
 pub fn assert_contains(text: &str, part: &str) {
     assert!(text.contains(part), "{part:?} is not in {text:?}");
 }
+
+/// The size of a repeated test: the variable's value, else `usual`, or a tenth of that in the emulated guest.
+pub fn setting(variable: &str, usual: usize) -> usize {
+    let usual = if std::env::var_os("THROWAWAY_HOST").is_some() { usual.div_ceil(10) } else { usual };
+    std::env::var(variable).map_or(usual, |value| value.parse().expect("a number"))
+}

@@ -1,0 +1,170 @@
+//! hull's own guards between a container and the host.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+
+use hull::proto::v1::{self, NamespaceMode};
+use tonic::Code;
+
+use crate::support::*;
+
+#[test]
+fn no_process_that_enters_a_container_runs_the_real_executable() {
+    on_node(async |node| {
+        let pod = node.pod(PodSpec::on_host_network("view")).await;
+        let (shim, pause) = (pod.shim_pid().await, pod.pause_pid().await);
+        let real = fs::metadata(env!("CARGO_BIN_EXE_hull")).unwrap();
+        for pid in [shim, pause] {
+            let running = fs::File::open(format!("/proc/{pid}/exe")).unwrap();
+            let is_sealed =
+                rustix::fs::fcntl_get_seals(&running).is_ok_and(|seals| seals.contains(rustix::fs::SealFlags::WRITE));
+            let is_read_only =
+                rustix::fs::fstatvfs(&running).unwrap().f_flag.contains(rustix::fs::StatVfsMountFlags::RDONLY);
+            assert!(is_sealed || is_read_only);
+            assert_ne!(running.metadata().unwrap().dev(), real.dev());
+        }
+    });
+}
+
+#[test]
+fn the_pause_process_holds_nothing_even_for_a_sibling_that_may_trace_it() {
+    on_node(async |node| {
+        let pod =
+            node.pod(PodSpec::on_host_network("pause").namespaces(|options| options.set_pid(NamespaceMode::Pod))).await;
+        let pause = pod.pause_pid().await;
+        let status = sh(&format!(
+            "grep -E '^(Uid|Gid|Groups|CapPrm|CapBnd|NoNewPrivs|Seccomp):' /proc/{pause}/status | cut -f2 | xargs"
+        ));
+        assert_eq!(status, "65535 65535 0000000000000000 0000000000000000 1 2");
+        assert_eq!(
+            sh(&format!(
+                "cd /proc/{pause}; find fd/ root/ cwd/ -mindepth 1; cat environ; cut -d' ' -f2-4 mounts | cut -d, -f1"
+            )),
+            "/ tmpfs ro"
+        );
+
+        // The sibling notes every process that it ever sees with more rights than its own, or another root.
+        let watch = "echo watching; while :; do for p in /proc/[0-9]*; do grep -sH 'CapPrm:.*1ff' $p/status; ls -d $p/root/var/lib/hull 2>/dev/null; done; done";
+        let tracer = ContainerSpec::script("tracer", watch).security(|context| {
+            context.capabilities.get_or_insert_default().add_capabilities = vec!["SYS_PTRACE".into()]
+        });
+        let tracer = pod.start(tracer).await;
+        tracer.await_output("watching").await;
+        for _ in 0..setting("HULL_TEST_WATCHED_STARTS", 40) {
+            pod.output_of(ContainerSpec::script("brief", "true")).await;
+            tracer.exec("true").await;
+        }
+        assert_eq!(tracer.log("stdout").await, "watching\n");
+    });
+}
+
+#[test]
+fn a_working_directory_cannot_be_a_descriptor_of_the_hosts() {
+    on_node(async |node| {
+        let pod = node.pod(PodSpec::on_host_network("cwd")).await;
+        for descriptor in 3..setting("HULL_TEST_DESCRIPTORS", 40).max(12) {
+            let spec =
+                ContainerSpec::sleeper("app").with(|config| config.working_dir = format!("/proc/self/fd/{descriptor}"));
+            let container = pod.try_create(spec).await.unwrap();
+            assert_contains(container.try_start().await.unwrap_err().message(), "working directory");
+            container.remove().await;
+        }
+    });
+}
+
+#[test]
+fn a_symlink_in_a_volume_leads_no_mount_or_mask_out_of_the_root() {
+    on_node(async |node| {
+        let scratch = node.scratch.display();
+        sh(&format!(
+            "cd {scratch}; mkdir volume outside dev; ln -s {scratch}/outside volume/absolute; ln -s ../../../../../../..{scratch}/outside volume/relative; ln -s / volume/root"
+        ));
+        let pod = node.pod(PodSpec::on_host_network("links")).await;
+        let nested = |name, destination| {
+            ContainerSpec::sleeper(name)
+                .mount(node.scratch.join("volume"), "/v")
+                .mount(node.scratch.join("inner"), destination)
+        };
+        for (name, destination) in [("absolute", "/v/absolute/new"), ("relative", "/v/relative/new")] {
+            pod.start(nested(name, destination)).await.exec(&format!("mountpoint {scratch}/outside/new")).await;
+        }
+        assert_eq!(sh(&format!("ls -A {scratch}/outside")), "");
+        let start_error =
+            async |spec| pod.try_create(spec).await.unwrap().try_start().await.unwrap_err().message().to_owned();
+        assert_contains(&start_error(nested("root", "/v/root")).await, "container's root");
+
+        // A mask made from this `null` would be a writable view of the kernel setting.
+        sh(&format!("ln -s /proc/sys/kernel/core_pattern {scratch}/dev/null"));
+        assert_contains(
+            &start_error(ContainerSpec::sleeper("mask").mount(node.scratch.join("dev"), "/dev")).await,
+            "not the character device",
+        );
+    });
+}
+
+#[test]
+fn a_sysctl_that_would_reach_the_host_is_refused() {
+    on_node(async |node| {
+        let host_ipc = PodSpec::new("ipc").namespaces(|options| options.set_ipc(NamespaceMode::Node));
+        let cases = [
+            (PodSpec::on_host_network("net"), "net.ipv4.ip_default_ttl"),
+            (host_ipc, "kernel.shmmni"),
+            (PodSpec::new("machine"), "vm.nothing"),
+            (PodSpec::new("path"), "net/../vm/nothing"),
+        ];
+        for (spec, name) in cases {
+            let spec = spec.linux(|linux| linux.sysctls = [(name.into(), "77".into())].into());
+            assert_contains(&refused(node.try_pod(spec).await, Code::InvalidArgument), name);
+        }
+    });
+}
+
+#[test]
+fn annotations_steer_nothing_and_the_daemons_files_are_roots_alone() {
+    on_node(async |node| {
+        sh(
+            "mkdir /run/cdi; echo '{\"kind\": \"a.b/c\", \"devices\": [{\"name\": \"d\", \"containerEdits\": {\"env\": [\"STEERED=1\"]}}]}' >/run/cdi/a.json",
+        );
+        let pod = node.pod(PodSpec::on_host_network("inert")).await;
+        let annotations = [("cdi.k8s.io/x".to_owned(), "a.b/c=d".to_owned())].into();
+        let container = pod.start(ContainerSpec::sleeper("app").with(|config| config.annotations = annotations)).await;
+        assert_eq!(container.exec("echo ${STEERED:-no}; echo changed >/etc/passwd").await, "no");
+        assert_contains(&pod.output_of(ContainerSpec::script("other", "cat /etc/passwd")).await, "root:");
+
+        assert_eq!(
+            sh("stat -c %a:%U /run/hull /var/lib/hull /run/hull/*.sock | xargs"),
+            "700:root 700:root 600:root 600:root"
+        );
+        assert!(!sh("ss -xlp").lines().any(|socket| socket.contains(" @") && socket.contains("hull")));
+    });
+}
+
+/// The daemon reads account files from the image, before any volume is mounted, and whatever they are.
+#[test]
+fn an_images_account_files_cannot_hang_or_exhaust_the_daemon() {
+    on_node(async |node| {
+        let pod = node.pod(PodSpec::on_host_network("accounts")).await;
+        let cases = [
+            ("mkfifo etc/passwd", "regular file"),
+            ("truncate -s 11M etc/group", "limit"),
+            ("ln -s /x proc; mkdir x", "plain folder"),
+        ];
+        for (index, (prepare, cause)) in cases.into_iter().enumerate() {
+            let name = format!("hostile:{index}");
+            let (folder, archive) = (node.scratch.join(index.to_string()), node.scratch.join(format!("{index}.tar")));
+            sh(&format!(
+                "mkdir -p {0}/root/etc; cd {0}/root; {prepare}; tar -cf ../layer.tar .; cd ..
+                jq -n --arg id sha256:$(sha256sum <layer.tar | cut -c-64) '{{os: \"linux\", architecture: \"amd64\", rootfs: {{type: \"layers\", diff_ids: [$id]}}}}' >config.json
+                echo '[{{\"Config\": \"config.json\", \"RepoTags\": [\"{name}\"], \"Layers\": [\"layer.tar\"]}}]' >manifest.json
+                tar -cf {1} manifest.json config.json layer.tar",
+                folder.display(),
+                archive.display()
+            ));
+            succeeded(node.hull().args(["image", "import"]).arg(archive));
+            let outcome: Result<(), tonic::Status> =
+                async { pod.try_create(ContainerSpec::sleeper(&name).image(&name)).await?.try_start().await }.await;
+            assert_contains(outcome.unwrap_err().message(), cause);
+        }
+        node.cri().version(v1::VersionRequest::default()).await.unwrap();
+    });
+}
