@@ -30,6 +30,15 @@ pub fn become_user(uid: u32, gid: u32, groups: &[u32]) -> io::Result<()> {
     forbid_inspection()
 }
 
+/// Leaves the daemon's session keyring, which every container would otherwise share, for a new one.
+pub fn leave_keyring() -> io::Result<()> {
+    // SAFETY: with a null name, this `keyctl` reads no memory.
+    match checked(unsafe { libc::syscall(libc::SYS_keyctl, libc::KEYCTL_JOIN_SESSION_KEYRING, 0usize) }) {
+        Err(error) if error.raw_os_error() != Some(libc::ENOSYS) => Err(error),
+        _ => Ok(()),
+    }
+}
+
 /// Keeps processes without `CAP_SYS_PTRACE` out of this one's memory and descriptors until it executes.
 pub fn forbid_inspection() -> io::Result<()> {
     Ok(set_dumpable_behavior(DumpableBehavior::NotDumpable)?)

@@ -2,8 +2,12 @@
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind, Write};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+
+use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, ResolveFlags, openat2, renameat, unlinkat};
+use rustix::io::Errno;
 
 use crate::error::{Context, Result};
 
@@ -53,10 +57,52 @@ pub fn remove_file(path: &Path) -> Result<()> {
     if_present(fs::remove_file(path)).map(drop).context(|| format!("remove {}", path.display()))
 }
 
-/// Removes a tree without following symlinks; one that is already gone is fine.
-/// The caller unmounts whatever is mounted in it first.
+/// Removes a tree, however deep, without following symlinks or entering mounts. One that is already gone is fine.
 pub fn remove_tree(path: &Path) -> Result<()> {
-    if_present(fs::remove_dir_all(path)).map(drop).context(|| format!("remove {}", path.display()))
+    let remove = || -> io::Result<()> {
+        let top = match rustix::fs::open(path, FOLDER, Mode::empty()) {
+            Err(Errno::NOTDIR | Errno::LOOP) => return fs::remove_file(path),
+            opened => opened?,
+        };
+        let mut lifted = 0;
+        loop {
+            let before = lifted;
+            empty_folder(&top, &top, 0, &mut lifted)?;
+            if lifted == before {
+                return fs::remove_dir(path);
+            }
+        }
+    };
+    if_present(remove()).map(drop).context(|| format!("remove {}", path.display()))
+}
+
+const FOLDER: OFlags = OFlags::RDONLY.union(OFlags::DIRECTORY).union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
+/// A container can nest folders beyond any stack or descriptor limit, so deeper ones are moved to the top for a later pass.
+const MAX_DEPTH: u32 = 64;
+
+fn empty_folder(folder: &OwnedFd, top: &OwnedFd, depth: u32, lifted: &mut u64) -> Result<(), Errno> {
+    for entry in Dir::read_from(folder)? {
+        let entry = entry?;
+        let name = entry.file_name();
+        if [c".", c".."].contains(&name) {
+            continue;
+        }
+        let is_folder = entry.file_type() == FileType::Directory;
+        let removed = match if is_folder { Err(Errno::ISDIR) } else { unlinkat(folder, name, AtFlags::empty()) } {
+            Err(Errno::ISDIR) if depth == MAX_DEPTH => {
+                *lifted += 1;
+                renameat(folder, name, top, format!("{}-{lifted}", super::now()))
+            }
+            Err(Errno::ISDIR) => openat2(folder, name, FOLDER, Mode::empty(), ResolveFlags::NO_XDEV)
+                .and_then(|inner| empty_folder(&inner, top, depth + 1, lifted))
+                .and_then(|()| unlinkat(folder, name, AtFlags::REMOVEDIR)),
+            other => other,
+        };
+        if removed != Err(Errno::NOENT) {
+            removed?;
+        }
+    }
+    Ok(())
 }
 
 /// The entries of a folder; none if it does not exist.

@@ -12,6 +12,8 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
 
+use rustix::process::Pid;
+
 use super::confined::{Root, descriptor_path};
 
 const MAX_DESCRIPTORS: usize = 8;
@@ -74,6 +76,18 @@ pub fn send(socket: impl AsFd, message: &impl Message, descriptors: &[BorrowedFd
 
 /// Receives one message; `None` once the other side has closed.
 pub fn receive<M: Message + Default>(socket: impl AsFd) -> io::Result<Option<(M, Vec<OwnedFd>)>> {
+    Ok(receive_with_sender(socket)?.map(|(message, enclosures)| (message, enclosures.descriptors)))
+}
+
+/// What the kernel delivers beside a message.
+#[derive(Default)]
+pub struct Enclosures {
+    pub descriptors: Vec<OwnedFd>,
+    /// Present on a socket with `SO_PASSCRED`.
+    pub sender: Option<Pid>,
+}
+
+pub fn receive_with_sender<M: Message + Default>(socket: impl AsFd) -> io::Result<Option<(M, Enclosures)>> {
     let peek = || net::recv(&socket, &mut [0u8; 0], RecvFlags::PEEK | RecvFlags::TRUNC);
     // A peer that closed with input unread shows once as a reset, ahead of what it had sent.
     let (_, length) = match retry_on_intr(peek) {
@@ -84,13 +98,12 @@ pub fn receive<M: Message + Default>(socket: impl AsFd) -> io::Result<Option<(M,
         return Ok(None);
     }
     let mut bytes = vec![0; length];
-    let descriptors = receive_descriptors(&socket, &mut bytes)?;
-    Ok(Some((M::decode_length_delimited(bytes.as_slice())?, descriptors)))
+    let enclosures = receive_bytes(&socket, &mut bytes)?;
+    Ok(Some((M::decode_length_delimited(bytes.as_slice())?, enclosures)))
 }
 
-/// Receives bytes into `buffer`, and returns the descriptors that came with them.
-pub fn receive_descriptors(socket: impl AsFd, buffer: &mut [u8]) -> io::Result<Vec<OwnedFd>> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
+pub fn receive_bytes(socket: impl AsFd, buffer: &mut [u8]) -> io::Result<Enclosures> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS), ScmCredentials(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     loop {
         match net::recvmsg(&socket, &mut [IoSliceMut::new(buffer)], &mut control, RecvFlags::CMSG_CLOEXEC) {
@@ -98,11 +111,13 @@ pub fn receive_descriptors(socket: impl AsFd, buffer: &mut [u8]) -> io::Result<V
             result => break result.map(drop)?,
         }
     }
-    let mut descriptors = Vec::new();
+    let mut enclosures = Enclosures::default();
     for message in control.drain() {
-        if let RecvAncillaryMessage::ScmRights(received) = message {
-            descriptors.extend(received);
+        match message {
+            RecvAncillaryMessage::ScmRights(received) => enclosures.descriptors.extend(received),
+            RecvAncillaryMessage::ScmCredentials(sender) => enclosures.sender = Some(sender.pid),
+            _ => {}
         }
     }
-    Ok(descriptors)
+    Ok(enclosures)
 }

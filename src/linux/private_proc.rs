@@ -1,8 +1,11 @@
 //! A procfs that is mounted nowhere, so that nobody can redirect a write to it (CVE-2025-52881).
 
+use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
 
 use rustix::fs::{Mode, OFlags};
 
@@ -34,6 +37,12 @@ impl PrivateProc {
     /// One of the calling thread's namespaces, such as `mnt`.
     pub fn namespace(&self, kind: &str) -> Result<OwnedFd> {
         self.open(&format!("thread-self/ns/{kind}"), OFlags::RDONLY).context(|| format!("open the {kind} namespace"))
+    }
+
+    /// The path at which an open file is now.
+    pub fn path_of(&self, file: impl AsFd) -> io::Result<PathBuf> {
+        let link = rustix::fs::readlinkat(&self.0, format!("thread-self/fd/{}", file.as_fd().as_raw_fd()), Vec::new())?;
+        Ok(OsString::from_vec(link.into_bytes()).into())
     }
 
     /// Really opens the file that a path-only descriptor names.

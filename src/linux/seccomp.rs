@@ -64,7 +64,7 @@ pub fn compile(profile: &LinuxSeccomp) -> Result<Filter> {
             }
         }
     }
-    if profile.default_errno_ret().is_none() && matches!(default, ScmpAction::Errno(_)) {
+    if matches!(default, ScmpAction::Errno(errno) if errno != libc::ENOSYS) {
         recent.extend(newer_calls_are_missing(profile));
     }
     let mut exported = super::files::memory_file(b"")?;

@@ -16,8 +16,12 @@ pub fn open(root: &Root, proc: &PrivateProc) -> io::Result<(OwnedFd, OwnedFd)> {
     let multiplexer = device(root, "/dev/pts/ptmx", 5, 2)?;
     let master = proc.reopen(multiplexer, OFlags::RDWR | OFlags::NOCTTY)?;
     unlockpt(&master)?;
-    let slave = ioctl_tiocgptpeer(&master, OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC)?;
+    let slave = slave_of(&master)?;
     Ok((master, slave))
+}
+
+pub fn slave_of(master: impl AsFd) -> io::Result<OwnedFd> {
+    Ok(ioctl_tiocgptpeer(master, OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC)?)
 }
 
 /// Names the root's `/dev/null`.

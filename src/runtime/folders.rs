@@ -3,7 +3,8 @@
 //! ```text
 //! <root>/sandboxes/<id>     record           <run>/sandboxes/<id>/   shim.sock, ready, shm, /etc files
 //! <root>/containers/<id>    record           <run>/containers/<id>/  the bundle
-//! <root>/writable/<id>/     upper layer      <run>/skeleton/         the lowest layer of every root
+//! <root>/writable/<id>/     upper layer
+//! <root>/skeleton/          the lowest layer of every root; on disk, because older kernels cannot id-map tmpfs
 //! <root>/damaged/           unreadable records
 //! ```
 
@@ -57,12 +58,12 @@ impl Folders {
 
     /// Holds the usual mount points, so that a start writes nothing to the container's own layer.
     pub fn skeleton(&self) -> PathBuf {
-        self.run.join("skeleton")
+        self.root.join("skeleton")
     }
 
     /// A layer with nothing in it, since a read-only overlay needs two.
     pub fn empty(&self) -> PathBuf {
-        self.run.join("empty")
+        self.root.join("empty")
     }
 }
 

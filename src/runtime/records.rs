@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 
 use prost::Message;
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::linux::files::{self, Flush};
 use crate::proto::hull::record::v1::Record;
 pub use crate::proto::hull::record::v1::record::Object;
@@ -26,9 +26,10 @@ impl Object {
     }
 }
 
-pub fn write(folder: &Path, object: Object) -> Result<()> {
+pub fn write(folder: &Path, object: Object, is_this_boot: bool) -> Result<()> {
     let path = folder.join(object.id());
-    let record = Record { format: FORMAT, boot_id: BOOT_ID.clone(), object: Some(object), complete: true };
+    let boot_id = if is_this_boot { BOOT_ID.clone() } else { "earlier".into() };
+    let record = Record { format: FORMAT, boot_id, object: Some(object), complete: true };
     files::replace(&path, &record.encode_to_vec(), Flush::No)
 }
 
@@ -46,13 +47,15 @@ pub fn read_all(folder: &Path, damaged: &Path) -> Result<Vec<(Object, bool)>> {
                 ensure!(record.format <= FORMAT, Precondition, "read {}: a newer hull wrote it", path.display());
                 objects.extend(record.object.map(|object| (object, record.boot_id == *BOOT_ID)));
             }
-            Err(cause) => {
-                let moved = fs::rename(&path, damaged.join(path.file_name().unwrap_or_default()));
-                tracing::error!(record = %path.display(), %cause, set_aside = moved.is_ok(), "unreadable record");
-            }
+            Err(cause) => set_aside(&path, damaged, &cause),
         }
     }
     Ok(objects)
+}
+
+pub fn set_aside(record: &Path, damaged: &Path, cause: &Error) {
+    let moved = fs::rename(record, damaged.join(record.file_name().unwrap_or_default()));
+    tracing::error!(record = %record.display(), %cause, set_aside = moved.is_ok(), "unreadable record");
 }
 
 fn read(path: &Path) -> Result<Record> {

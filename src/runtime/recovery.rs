@@ -2,13 +2,17 @@
 //!
 //! Nothing here waits for a shim or a plugin. The slow parts go on in the background.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
+
+use futures_util::future::join_all;
+use rustix::process::Pid;
 
 use super::records::{self, Object};
 use super::{Container, Runtime, Sandbox, container, sandbox};
 use crate::error::Result;
 use crate::linux::cgroup::Cgroup;
-use crate::linux::files;
+use crate::linux::{files, process};
 use crate::shim::client::Shim;
 use crate::shim::protocol::request::Action;
 use crate::task;
@@ -19,9 +23,14 @@ impl Runtime {
         let mut sandboxes = Vec::new();
         for (object, is_this_boot) in records::read_all(&self.folders.sandbox_records(), &damaged)? {
             if let Object::Sandbox(record) = object {
-                let sandbox = Sandbox::new(record, &self.folders)?;
-                self.sandboxes.insert(sandbox.id(), &sandbox);
-                sandboxes.push((sandbox, is_this_boot));
+                let path = self.folders.sandbox_records().join(&record.id);
+                match Sandbox::new(record, &self.folders) {
+                    Ok(sandbox) => {
+                        self.sandboxes.insert(sandbox.id(), &sandbox);
+                        sandboxes.push((sandbox, is_this_boot));
+                    }
+                    Err(cause) => records::set_aside(&path, &damaged, &cause),
+                }
             }
         }
         for (object, is_this_boot) in records::read_all(&self.folders.container_records(), &damaged)? {
@@ -29,10 +38,10 @@ impl Runtime {
                 self.recover_container(record, is_this_boot)?;
             }
         }
+        let (strays, connected) = (self.find_strays()?, self.network.recorded().into_iter().collect());
         for (sandbox, is_this_boot) in sandboxes {
-            self.adopt_sandbox(&sandbox, is_this_boot);
+            self.adopt_sandbox(&sandbox, is_this_boot, &connected);
         }
-        let strays = self.find_strays()?;
         let runtime = self.clone();
         tokio::spawn(async move { runtime.sweep(strays).await });
         self.images.start_collecting();
@@ -72,28 +81,26 @@ impl Runtime {
         sandboxes.retain(|id| self.sandboxes.get(id).is_none());
         let mut containers = names(&[self.folders.bundle("").0, self.folders.writable("")])?;
         containers.retain(|id| self.containers.get(id).is_none());
-        Ok(Strays { sandboxes, containers })
+        Ok(Strays { sandboxes: sandboxes.into_iter().collect(), containers: containers.into_iter().collect() })
     }
 
     async fn sweep(self: Arc<Self>, strays: Strays) {
-        for id in strays.containers {
-            let (bundle, writable) = (self.folders.bundle(&id), self.folders.writable(&id));
-            let swept = task::blocking(move || {
-                let path = bundle.spec().ok().and_then(|spec| spec.linux().as_ref()?.cgroups_path().clone());
-                path.map(|path| Cgroup::parse(&path.to_string_lossy())?.remove()).transpose()?;
-                container::remove_files(&bundle, &writable)
-            });
-            let _ = swept
-                .await
-                .inspect_err(|cause| tracing::warn!(container = id, %cause, "could not remove a stray container"));
-        }
-        for id in strays.sandboxes {
-            let _ = self
-                .sweep_sandbox(&id)
-                .await
-                .inspect_err(|cause| tracing::warn!(sandbox = id, %cause, "could not remove a stray sandbox"));
-        }
-        self.network.collect().await;
+        // Containers first, since a sandbox's cgroup can hold theirs.
+        let remove = async {
+            join_all(strays.containers.iter().map(|id| task::until_done(|| self.sweep_container(id)))).await;
+            join_all(strays.sandboxes.iter().map(|id| task::until_done(|| self.sweep_sandbox(id)))).await;
+        };
+        tokio::join!(remove, self.network.collect());
+    }
+
+    async fn sweep_container(&self, id: &str) -> Result<()> {
+        let (bundle, writable) = (self.folders.bundle(id), self.folders.writable(id));
+        task::blocking(move || {
+            let path = bundle.spec().ok().and_then(|spec| spec.linux().as_ref()?.cgroups_path().clone());
+            path.map(|path| Cgroup::parse(&path.to_string_lossy())?.remove()).transpose()?;
+            container::remove_files(&bundle, &writable)
+        })
+        .await
     }
 
     async fn sweep_sandbox(&self, id: &str) -> Result<()> {
@@ -102,8 +109,12 @@ impl Runtime {
         if let Ok(shim) = Shim::connect(&sandbox::shim_socket(&folder)) {
             shim.tell(Action::ShutDown(true)).await;
             let ended = async { while shim.next_event().await.is_some() {} };
-            let _ = tokio::time::timeout(sandbox::SHIM_PATIENCE, ended).await;
+            let is_stuck = tokio::time::timeout(sandbox::SHIM_PATIENCE, ended).await.is_err();
+            if let Some(pid) = ready.as_ref().and_then(|ready| Pid::from_raw(ready.shim_pid)).filter(|_| is_stuck) {
+                process::send_signal(pid, libc::SIGKILL)?;
+            }
         }
+        sandbox::await_orphaned_plugins(id).await;
         self.release_network(id).await?;
         task::blocking(move || {
             ready
@@ -117,6 +128,6 @@ impl Runtime {
 }
 
 struct Strays {
-    sandboxes: Vec<String>,
-    containers: Vec<String>,
+    sandboxes: BTreeSet<String>,
+    containers: BTreeSet<String>,
 }

@@ -26,6 +26,9 @@ pub struct Launch {
     pub helper: Pid,
     /// The process that will execute the program: the helper, until it names another.
     pub pid: Pid,
+    /// Its workload is cloned into a pid namespace where another container may take it over, and with it
+    /// this socket. Only the helper is then believed about anything but failure.
+    pub is_exposed: bool,
     pub failure: Option<String>,
     /// A mount namespace with the `/proc` of the pid namespace that this launch made.
     pub stage: Option<OwnedFd>,
@@ -44,6 +47,7 @@ impl Launch {
     ) -> Result<Self> {
         let (socket, theirs) = message::pair()?;
         rustix::io::ioctl_fionbio(&socket, true)?;
+        rustix::net::sockopt::set_socket_passcred(&socket, true)?;
         let keep = [keep, &[theirs.as_fd()]].concat();
         let body = |child: &Child| {
             let reporter = Reporter(theirs.as_fd());
@@ -51,26 +55,37 @@ impl Launch {
         };
         let helper = threads.spawn(namespaces, cgroup, &keep, body).context(|| "clone a helper")?;
         let deadline = Instant::now() + PATIENCE;
-        Ok(Self { socket, deadline, helper, pid: helper, failure: None, stage: None, handle: None })
+        Ok(Self { socket, deadline, helper, pid: helper, is_exposed: false, failure: None, stage: None, handle: None })
     }
 
     /// Takes the reports that have arrived. Returns whether the launch is over.
     pub fn read_reports(&mut self, threads: SingleThreaded, bundle: Option<&Bundle>) -> bool {
-        loop {
-            let (body, descriptor) = match message::receive::<Report>(&self.socket) {
-                Ok(Some((report, mut descriptors))) => (report.body, descriptors.pop()),
-                Err(error) if error.kind() == ErrorKind::WouldBlock => return self.give_up_if_late(),
-                Ok(None) | Err(_) => return true,
+        while self.failure.is_none() {
+            let (body, mut enclosures) = match message::receive_with_sender::<Report>(&self.socket) {
+                Ok(Some((report, enclosures))) => (report.body, enclosures),
+                Err(error) if error.kind() == ErrorKind::WouldBlock && Instant::now() < self.deadline => return false,
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                    self.abort(format!("the set-up took over {PATIENCE:?}; a volume or a hook may be hanging"));
+                    break;
+                }
+                Ok(None) | Err(_) => break,
             };
+            let is_believed = !self.is_exposed || (enclosures.sender == Some(self.helper) && self.pid == self.helper);
             match (body, bundle) {
+                (Some(report::Body::Failed(cause)), _) => {
+                    self.abort(cause[..cause.floor_char_boundary(MAX_MESSAGE)].into())
+                }
+                _ if !is_believed => self.abort("a process in the pod interfered with the set-up".into()),
                 (Some(report::Body::Pid(pid)), _) => self.pid = Pid::from_raw(pid.max(0)).unwrap_or(self.pid),
-                (Some(report::Body::Failed(cause)), _) => drop(self.failure.get_or_insert(cause)),
-                (Some(report::Body::Stage(_)), _) => self.stage = descriptor,
-                (Some(report::Body::Terminal(_) | report::Body::Network(_)), _) => self.handle = descriptor,
+                (Some(report::Body::Stage(_)), _) => self.stage = enclosures.descriptors.pop(),
+                (Some(report::Body::Terminal(_) | report::Body::Network(_)), _) => {
+                    self.handle = enclosures.descriptors.pop()
+                }
                 (Some(report::Body::RunHooks(_)), Some(bundle)) => self.run_hooks(threads, bundle),
                 _ => {}
             }
         }
+        true
     }
 
     /// A child in the host's namespaces runs them, and answers the waiting helper itself.
@@ -84,14 +99,6 @@ impl Launch {
         if let Err(cause) = spawned {
             self.abort(format!("clone a process for hooks: {cause}"));
         }
-    }
-
-    fn give_up_if_late(&mut self) -> bool {
-        let is_late = Instant::now() >= self.deadline;
-        if is_late {
-            self.failure.get_or_insert(format!("the set-up took over {PATIENCE:?}; a volume or a hook may be hanging"));
-        }
-        is_late
     }
 
     /// Fails the launch at the next look at it.

@@ -78,9 +78,21 @@ fn a_configuration_can_appear_and_change_with_dual_stack_and_bandwidth() {
             plugins.push(json!({"type": "unreliable", "capabilities": {"bandwidth": true}}));
         });
         let annotations = [("kubernetes.io/ingress-bandwidth".to_owned(), "10M".to_owned())].into();
-        let addresses = node.pod(PodSpec::new("dual").with(|config| config.annotations = annotations)).await.status().await.network.unwrap();
-        assert!(addresses.ip.starts_with("10.88.") && addresses.additional_ips[0].ip.starts_with("fd00:88:"), "{addresses:?}");
-        assert_eq!(sh(&format!("jq -c '.runtimeConfig | [keys, .bandwidth.ingressRate]' {}/ADD", node.scratch.display())), r#"[["bandwidth"],10000000]"#);
+        let addresses = node
+            .pod(PodSpec::new("dual").with(|config| config.annotations = annotations))
+            .await
+            .status()
+            .await
+            .network
+            .unwrap();
+        assert!(
+            addresses.ip.starts_with("10.88.") && addresses.additional_ips[0].ip.starts_with("fd00:88:"),
+            "{addresses:?}"
+        );
+        assert_eq!(
+            sh(&format!("jq -c '.runtimeConfig | [keys, .bandwidth.ingressRate]' {}/ADD", node.scratch.display())),
+            r#"[["bandwidth"],10000000]"#
+        );
     });
 }
 

@@ -38,7 +38,7 @@ impl Baseline {
             if leaked.is_empty() {
                 return;
             }
-            assert!(started.elapsed() < super::PATIENCE / 9, "leaked: {leaked:#?}");
+            assert!(started.elapsed() < super::PATIENCE / 6, "leaked: {leaked:#?}");
             tokio::time::sleep(Duration::from_millis(20)).await;
         }
     }

@@ -168,7 +168,7 @@ impl Runtime {
         task::blocking(move || {
             let (id, sandbox) = (&plan.record.id, &plan.sandbox);
             let (bundle, cgroup) = (runtime.folders.bundle(id), sandbox.cgroup.child(id));
-            records::write(&runtime.folders.container_records(), Object::Container(plan.record.clone()))?;
+            records::write(&runtime.folders.container_records(), Object::Container(plan.record.clone()), true)?;
             fault::point("container.recorded")?;
             files::create_private_dir(&bundle.0)?;
 

@@ -23,22 +23,31 @@ use crate::shim::client::ask_output;
 use crate::shim::hooks::{self, Moment};
 use crate::shim::protocol::request::Action;
 use crate::shim::protocol::{Ending, Signal, Start, Status, output_request};
-use crate::{bail, ensure, fault, task};
+use crate::{bail, ensure, error, fault, task};
 
 /// An ending is written to the record after this, unless the container has been removed by then.
 /// Until a reboot, the bundle has it.
 const RECORD_DELAY: Duration = Duration::from_secs(1);
 
+const LOG_PATIENCE: Duration = Duration::from_secs(30);
+
 impl Runtime {
     pub async fn start_container(self: &Arc<Self>, container: &Arc<Container>) -> Result<()> {
         let (runtime, starting) = (self.clone(), container.clone());
         let start = task::detached(async move {
+            starting.sandbox.catch_up().await?;
             let _gate = starting.sandbox.gate.read().await;
             let holdings = starting.holdings.lock().await;
             ensure!(holdings.has_record, NotFound, "it was removed");
             ensure!(starting.state() == ContainerState::ContainerCreated, Precondition, "it was already started");
             starting.sandbox.ensure_ready()?;
-            starting.start_requested.store(true, Ordering::SeqCst);
+            if starting.mark_start_requested() {
+                // An earlier daemon asked for it, and the shim is still at work.
+                starting.left_created().await;
+                let status = starting.status.borrow();
+                ensure!(status.ending() != Ending::StartFailed, Failed, "{}", status.message);
+                return Ok(());
+            }
             if let Err(cause) = starting.launch().await {
                 runtime.refresh(&starting);
                 if starting.state() == ContainerState::ContainerCreated {
@@ -132,7 +141,10 @@ impl Runtime {
     fn declare_ended(self: &Arc<Self>, container: &Arc<Container>, ending: Ending, exit_code: i32, message: &str) {
         if container.state() != ContainerState::ContainerExited {
             let _ = container.cgroup.kill().inspect_err(|cause| tracing::warn!(%cause, "could not kill a container"));
-            let known = container.status.borrow().clone();
+            let mut known = container.status.borrow().clone();
+            if !container.is_this_boot {
+                known.started_at = container.record.created_at;
+            }
             self.take_status(
                 container,
                 Status { ending: ending.into(), exit_code, finished_at: now(), message: message.into(), ..known },
@@ -156,36 +168,55 @@ impl Runtime {
 
     /// After an ending has been reported: gives back what only a running container needs, and records it.
     async fn settle(self: Arc<Self>, container: Arc<Container>) {
+        let (runtime, ended) = (self.clone(), Arc::downgrade(&container));
+        tokio::spawn(async move {
+            tokio::time::sleep(RECORD_DELAY).await;
+            if let Some(ended) = ended.upgrade() {
+                runtime.record_ending(&ended).await;
+            }
+        });
         task::until_done(|| async { container.release(&mut *container.holdings.lock().await).await }).await;
-        let container = Arc::downgrade(&{ container });
-        tokio::time::sleep(RECORD_DELAY).await;
-        let Some(container) = container.upgrade() else { return };
+    }
+
+    /// Writes the endings that are not yet on record. For a daemon that is about to stop.
+    pub async fn record_endings(&self) {
+        for container in
+            self.containers().iter().filter(|container| container.state() == ContainerState::ContainerExited)
+        {
+            self.record_ending(container).await;
+        }
+    }
+
+    async fn record_ending(&self, container: &Container) {
         let holdings = container.holdings.lock().await;
-        // Rewritten with this boot's id, a record of an earlier one would look like a creation cut short.
-        if holdings.has_record && container.is_this_boot {
-            let _ = self
-                .save(&container)
-                .await
-                .inspect_err(|cause| tracing::warn!(%cause, "an exit code will not outlast a reboot"));
+        if holdings.has_record && !container.is_ending_on_record.load(Ordering::SeqCst) {
+            match self.save(container).await {
+                Ok(()) => container.is_ending_on_record.store(true, Ordering::SeqCst),
+                Err(cause) => tracing::warn!(%cause, "an exit code will not outlast a reboot"),
+            }
         }
     }
 
     async fn save(&self, container: &Container) -> Result<()> {
-        let (folder, record) = (self.folders.container_records(), container.current_record());
-        task::blocking(move || records::write(&folder, Object::Container(record))).await
+        let (folder, record, is_this_boot) =
+            (self.folders.container_records(), container.current_record(), container.is_this_boot);
+        task::blocking(move || records::write(&folder, Object::Container(record), is_this_boot)).await
     }
 }
 
 impl Container {
     async fn launch(self: &Arc<Self>) -> Result<()> {
         let starting = self.clone();
-        let (listener, log) = task::blocking(move || {
+        let prepare = task::blocking(move || {
             let socket = starting.bundle.output_socket();
             files::remove_file(&socket)?;
             let log = starting.log_path().map(|path| open_log(&path)).transpose()?;
             Ok((message::listen(&socket).context(|| "make the output socket")?, log))
-        })
-        .await?;
+        });
+        let stalled = |_| {
+            error!(Timeout, "open the log {}: its disk does not answer", self.log_path().unwrap_or_default().display())
+        };
+        let (listener, log) = timeout(LOG_PATIENCE, prepare).await.map_err(stalled)??;
         fault::point("container.starting")?;
         let start = Start {
             id: self.id().into(),
@@ -206,18 +237,23 @@ impl Container {
     }
 
     async fn stop(&self, grace: Duration) -> Result<()> {
+        if self.state() == ContainerState::ContainerCreated {
+            self.sandbox.catch_up().await?;
+        }
         if !self.is_active() {
             return Ok(());
         }
         let shim = self.sandbox.shim()?;
         let send = |signal| shim.tell(Action::Signal(Signal { id: self.id().into(), signal }));
-        if !grace.is_zero() {
+        let ask = async {
+            self.left_created().await;
             if !self.stop_signal_sent.swap(true, Ordering::SeqCst) {
                 send(self.record.stop_signal).await;
             }
-            if timeout(grace, self.exited()).await.is_ok() {
-                return Ok(());
-            }
+            self.exited().await;
+        };
+        if !grace.is_zero() && timeout(grace, ask).await.is_ok() {
+            return Ok(());
         }
         fault::point("container.stopping")?;
         // Repeated, because the first can overtake a start that is still on its way to the shim.

@@ -52,6 +52,7 @@ pub struct Container {
     is_this_boot: bool,
     start_requested: AtomicBool,
     stop_signal_sent: AtomicBool,
+    is_ending_on_record: AtomicBool,
     /// Starting, resizing, releasing and removing take turns.
     holdings: tokio::sync::Mutex<Holdings>,
 }
@@ -75,6 +76,7 @@ impl Container {
         Arc::new(Self {
             resources: Mutex::new(config.linux.as_mut().and_then(|linux| linux.resources.take())),
             config,
+            is_ending_on_record: AtomicBool::new(record.status.is_some()),
             status: watch::Sender::new(record.status.take().unwrap_or_default()),
             sandbox: sandbox.clone(),
             cgroup: sandbox.cgroup.child(&record.id),
@@ -143,6 +145,16 @@ impl Container {
 
     pub fn state(&self) -> ContainerState {
         state_of(&self.status.borrow())
+    }
+
+    /// Returns whether a start had already been requested.
+    pub(super) fn mark_start_requested(&self) -> bool {
+        self.start_requested.swap(true, Ordering::SeqCst)
+    }
+
+    /// Waits until it has started, or failed to.
+    async fn left_created(&self) {
+        let _ = self.status.subscribe().wait_for(|status| state_of(status) != ContainerState::ContainerCreated).await;
     }
 
     /// Whether it runs or is being started.

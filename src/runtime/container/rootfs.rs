@@ -6,10 +6,12 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 
 use oci_spec::image::Config;
+use rustix::fs::FileType;
 
 use super::seed;
 use crate::error::{Context, Error, Result};
-use crate::linux::confined::{Root, descriptor_path};
+use crate::linux::confined::{Entry, Root, file_type};
+use crate::linux::mount::{Depth, Mount};
 use crate::linux::overlay::Overlay;
 use crate::linux::private_proc::PrivateProc;
 use crate::linux::{files, selinux, userns};
@@ -113,10 +115,14 @@ impl<'a> Mounter<'a> {
     fn mount_image(&self, layers: &[PathBuf], index: usize, sub_path: &str) -> Result<PathBuf> {
         let padding = [self.folders.empty(), self.folders.skeleton().join("dev")];
         let layers = [layers, &padding[..2usize.saturating_sub(layers.len())]].concat();
-        let image = self.mount(&layers, None, &self.bundle.0.join(IMAGE_VOLUMES).join(index.to_string()))?;
-        // Nothing can change an image, so the path that this resolves to stays right.
+        let place = self.bundle.0.join(IMAGE_VOLUMES).join(index.to_string());
+        let image = self.mount(&layers, None, &place)?;
+        // Bound by descriptor to a name of ours, so that no path of the image's is ever opened again.
         let inside = image.resolve(Path::new(sub_path)).context(|| format!("find the sub-path {sub_path:?}"))?;
-        Ok(fs::read_link(descriptor_path(&inside))?)
+        let entry = if file_type(&inside)? == FileType::Directory { Entry::Folder } else { Entry::File };
+        let part = place.with_extension("part");
+        Mount::bind(inside, Depth::Top)?.attach(Root::open(Path::new("/"))?.ensure(&part, entry)?)?;
+        Ok(part)
     }
 
     /// Gives each VOLUME of the image that is not mounted over a folder of its own, filled from the image.

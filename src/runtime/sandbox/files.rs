@@ -17,6 +17,9 @@ use crate::proto::v1;
 use crate::runtime::records::Ready;
 
 const SHARED_MEMORY: &str = "shm";
+const ETC: &str = "etc";
+/// Containers can write to these files, so they have a filesystem of their own, with this much to spare.
+const ETC_ROOM: usize = 1 << 20;
 const READY: &str = "ready";
 
 pub fn shim_socket(folder: &Path) -> PathBuf {
@@ -27,12 +30,12 @@ pub fn read_ready(folder: &Path) -> Option<Ready> {
     Ready::decode(fs::read(folder.join(READY)).ok()?.as_slice()).ok()
 }
 
-pub fn unmount_shared_memory(folder: &Path) -> Result<()> {
-    mount::unmount(&folder.join(SHARED_MEMORY))
+pub fn unmount(folder: &Path) -> Result<()> {
+    [SHARED_MEMORY, ETC].into_iter().try_for_each(|name| mount::unmount(&folder.join(name)))
 }
 
 pub fn remove_files(folder: &Path) -> Result<()> {
-    unmount_shared_memory(folder)?;
+    unmount(folder)?;
     files::remove_tree(folder)
 }
 
@@ -49,6 +52,11 @@ impl Sandbox {
         if self.isolation.host_ipc { "/dev/shm".into() } else { self.folder.join(SHARED_MEMORY) }
     }
 
+    /// The folder with the pod's `hostname`, `hosts` and `resolv.conf`.
+    pub(in crate::runtime) fn etc(&self) -> PathBuf {
+        self.folder.join(ETC)
+    }
+
     /// Blocks.
     pub(super) fn write_files(&self) -> Result<()> {
         let of_host =
@@ -58,33 +66,32 @@ impl Sandbox {
             None => of_host("/etc/resolv.conf")?,
         };
         let hostname = format!("{}\n", self.hostname()?).into_bytes();
-        for (name, content) in [("hostname", hostname), ("hosts", of_host("/etc/hosts")?), ("resolv.conf", resolver)] {
-            self.write_shared(&self.folder.join(name), &content).context(|| format!("write the pod's {name}"))?;
+        let files = [("hostname", hostname), ("hosts", of_host("/etc/hosts")?), ("resolv.conf", resolver)];
+        let size = ETC_ROOM + files.iter().map(|(_, content)| content.len()).sum::<usize>();
+        self.mount_memory(&self.etc(), "755", size).context(|| "mount the pod's /etc files")?;
+        for (name, content) in files {
+            self.write_shared(&self.etc().join(name), &content).context(|| format!("write the pod's {name}"))?;
         }
         if !self.isolation.host_ipc {
-            self.mount_shared_memory().context(|| "mount the pod's /dev/shm")?;
+            self.mount_memory(&self.shared_memory(), "1777", 64 << 20).context(|| "mount the pod's /dev/shm")?;
         }
         Ok(())
     }
 
-    fn write_shared(&self, path: &Path, content: &[u8]) -> Result<()> {
+    fn write_shared(&self, path: &Path, content: &[u8]) -> std::io::Result<()> {
         let (mut file, (uid, gid)) = (File::create(path)?, self.isolation.root());
         file.write_all(content)?;
         file.set_permissions(Permissions::from_mode(0o644))?;
-        fchown(&file, Some(uid), Some(gid))?;
-        self.file_label().map_or(Ok(()), |label| selinux::relabel(path, label))
+        fchown(&file, Some(uid), Some(gid))
     }
 
-    fn mount_shared_memory(&self) -> std::io::Result<()> {
-        let (uid, gid) = self.isolation.root();
-        let mut options = vec!["mode=1777".into(), "size=65536k".into(), format!("uid={uid}"), format!("gid={gid}")];
-        options.extend(self.file_label().map(selinux::mount_option));
-        fs::create_dir(self.shared_memory())?;
-        Mount::new("tmpfs", &options, mount::INERT)?.attach_path(&self.shared_memory())
-    }
-
-    fn file_label(&self) -> Option<&str> {
-        Some(self.record.selinux_file.as_str()).filter(|label| !label.is_empty())
+    fn mount_memory(&self, target: &Path, mode: &str, size: usize) -> std::io::Result<()> {
+        let ((uid, gid), label) = (self.isolation.root(), &self.record.selinux_file);
+        let mut options =
+            vec![format!("mode={mode}"), format!("size={size}"), format!("uid={uid}"), format!("gid={gid}")];
+        options.extend((!label.is_empty()).then(|| selinux::mount_option(label)));
+        fs::create_dir(target)?;
+        Mount::new("tmpfs", &options, mount::INERT)?.attach_path(target)
     }
 
     pub(super) fn mark_ready(&self, ready: Ready) -> Result<()> {

@@ -20,6 +20,7 @@ use std::sync::{Arc, OnceLock, Weak};
 
 pub(super) use files::{read_ready, remove_files, shim_socket};
 pub(super) use isolation::Isolation;
+pub(super) use netns::await_orphaned_plugins;
 use parking_lot::Mutex;
 pub(super) use stop::SHIM_PATIENCE;
 use tokio::net::{TcpSocket, TcpStream};
@@ -50,6 +51,8 @@ pub struct Sandbox {
     shim_pid: AtomicI32,
     /// It is no longer ready, and never will be again.
     stopped: CancellationToken,
+    /// The shim has told this daemon all that it knows, or has ended.
+    caught_up: CancellationToken,
     shim_ended: CancellationToken,
 }
 
@@ -69,6 +72,7 @@ impl Sandbox {
             shim: OnceLock::new(),
             shim_pid: AtomicI32::new(0),
             stopped: CancellationToken::new(),
+            caught_up: CancellationToken::new(),
             shim_ended: CancellationToken::new(),
         }))
     }
@@ -117,6 +121,12 @@ impl Sandbox {
 
     pub(super) fn shim(&self) -> Result<&Arc<Shim>> {
         self.shim.get().ok_or_else(|| error!(Precondition, "sandbox {} has stopped", self.id()))
+    }
+
+    /// After a restart, waits to hear which starts are under way.
+    pub(super) async fn catch_up(&self) -> Result<()> {
+        let heard = tokio::time::timeout(SHIM_PATIENCE, self.caught_up.cancelled()).await;
+        heard.map_err(|_| error!(Timeout, "the shim of sandbox {} does not answer", self.id()))
     }
 
     pub fn ensure_ready(&self) -> Result<()> {

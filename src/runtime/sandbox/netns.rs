@@ -1,10 +1,14 @@
 //! A pod's network namespace, pinned where CNI plugins and `ip netns` expect it until DEL has run.
 
 use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use procfs::process::{Process, all_processes};
 
 use super::Sandbox;
 use crate::error::{Context, Result};
@@ -14,6 +18,7 @@ use crate::linux::{files, netns};
 use crate::runtime::Runtime;
 use crate::{fault, task};
 
+const ORPHAN_PATIENCE: Duration = Duration::from_secs(120);
 const FOLDER: &str = "/run/netns";
 
 pub fn path(id: &str) -> PathBuf {
@@ -29,6 +34,22 @@ fn is_pinned(path: &Path) -> bool {
     File::open(path).and_then(mount::locate).is_ok_and(|location| location.is_mount_root)
 }
 
+/// A plugin outlives a daemon that is killed, and could take an address after DEL has found none.
+pub async fn await_orphaned_plugins(id: &str) {
+    let id = OsString::from(id);
+    let is_at_work = move |process: Process| {
+        process.environ().is_ok_and(|variables| variables.get(OsStr::new("CNI_CONTAINERID")) == Some(&id))
+    };
+    let wait = task::blocking(move || {
+        let deadline = Instant::now() + ORPHAN_PATIENCE;
+        while all_processes()?.flatten().any(&is_at_work) && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(50));
+        }
+        Ok(())
+    });
+    let _ = wait.await;
+}
+
 impl Runtime {
     /// Pins the namespace, has the network fill it, and sets the pod's network sysctls. Returns its addresses.
     pub(super) async fn connect_network(
@@ -38,7 +59,9 @@ impl Runtime {
         sysctls: BTreeMap<String, String>,
     ) -> Result<Vec<String>> {
         let path = path(sandbox.id());
-        pin(&namespace, &path).context(|| format!("pin the network namespace at {}", path.display()))?;
+        let target = path.clone();
+        let pinned = task::blocking(move || Ok(pin(&namespace, &target).map(|()| namespace)?)).await;
+        let namespace = pinned.context(|| format!("pin the network namespace at {}", path.display()))?;
         fault::point("sandbox.pinned")?;
         let addresses = self.network.attach(sandbox.id(), &path).await?;
         if !sysctls.is_empty() {

@@ -136,7 +136,7 @@ impl Runtime {
     ) -> Result<()> {
         let (new, records) = (sandbox.clone(), self.folders.sandbox_records());
         let prepare_folder = task::blocking(move || {
-            records::write(&records, Object::Sandbox(new.record.clone()))?;
+            records::write(&records, Object::Sandbox(new.record.clone()), true)?;
             fault::point("sandbox.recorded")?;
             linux::files::create_private_dir(&new.folder)?;
             message::listen(&files::shim_socket(&new.folder)).context(|| "make the shim's socket")

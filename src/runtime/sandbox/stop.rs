@@ -6,7 +6,7 @@ use std::time::Duration;
 use rustix::process::Pid;
 use tokio::time::timeout;
 
-use super::{Sandbox, files};
+use super::{Sandbox, files, netns};
 use crate::error::{Context, Result};
 use crate::linux::{self, process};
 use crate::proto::v1::ContainerEventType;
@@ -21,9 +21,13 @@ impl Runtime {
     /// Kills the containers and releases the network. The records stay.
     pub async fn stop_sandbox(self: &Arc<Self>, sandbox: &Arc<Sandbox>) -> Result<()> {
         let (runtime, stopping) = (self.clone(), sandbox.clone());
-        task::detached(async move { runtime.halt(&stopping).await })
-            .await
-            .context(|| format!("stop sandbox {}", sandbox.id()))
+        let stopped = task::detached(async move { runtime.halt(&stopping).await }).await;
+        // One that never started is being undone in the background, and must not keep its pod from another try.
+        if sandbox.ready.get().is_none() {
+            Ok(())
+        } else {
+            stopped.context(|| format!("stop sandbox {}", sandbox.id()))
+        }
     }
 
     /// Stops the sandbox, then removes it and its containers.
@@ -44,7 +48,10 @@ impl Runtime {
 
     pub(super) fn discard_sandbox(self: &Arc<Self>, sandbox: &Arc<Sandbox>) {
         let (runtime, sandbox) = (self.clone(), sandbox.clone());
-        tokio::spawn(async move { task::until_done(|| runtime.remove_sandbox(&sandbox)).await });
+        tokio::spawn(async move {
+            netns::await_orphaned_plugins(sandbox.id()).await;
+            task::until_done(|| runtime.remove_sandbox(&sandbox)).await;
+        });
     }
 
     async fn halt(self: &Arc<Self>, sandbox: &Arc<Sandbox>) -> Result<()> {
@@ -57,9 +64,7 @@ impl Runtime {
             return Ok(());
         }
         let stopped = sandbox.clone();
-        let local = task::blocking(move || {
-            stopped.remove_cgroups().and_then(|()| files::unmount_shared_memory(&stopped.folder))
-        });
+        let local = task::blocking(move || stopped.remove_cgroups().and_then(|()| files::unmount(&stopped.folder)));
         let network =
             async { if sandbox.isolation.host_network { Ok(()) } else { self.release_network(sandbox.id()).await } };
         let (local, network) = tokio::join!(local, network);

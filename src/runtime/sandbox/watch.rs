@@ -1,5 +1,6 @@
 //! Following a sandbox's shim, from its launch or adoption to its end.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
@@ -8,10 +9,16 @@ use crate::proto::v1::ContainerEventType;
 use crate::runtime::Runtime;
 use crate::shim::client::Shim;
 use crate::shim::protocol::event::Body;
+use crate::task;
 
 impl Runtime {
     /// Takes up a recorded sandbox whose containers are already registered.
-    pub(in crate::runtime) fn adopt_sandbox(self: &Arc<Self>, sandbox: &Arc<Sandbox>, is_this_boot: bool) {
+    pub(in crate::runtime) fn adopt_sandbox(
+        self: &Arc<Self>,
+        sandbox: &Arc<Sandbox>,
+        is_this_boot: bool,
+        connected: &HashSet<String>,
+    ) {
         let ready = files::read_ready(&sandbox.folder);
         if let Some(ready) = &ready {
             sandbox.shim_pid.store(ready.shim_pid, Ordering::Relaxed);
@@ -24,6 +31,14 @@ impl Runtime {
             // Its start or its removal was cut short.
             None if is_this_boot => self.discard_sandbox(sandbox),
             ready => drop(sandbox.ready.set(ready.unwrap_or_default())),
+        }
+        if sandbox.is_ready() && !sandbox.isolation.host_network && !connected.contains(sandbox.id()) {
+            tracing::error!(
+                sandbox = sandbox.id(),
+                "stopping a pod whose network record is lost, since its address counts as free"
+            );
+            let (runtime, sandbox) = (self.clone(), sandbox.clone());
+            tokio::spawn(async move { task::until_done(|| runtime.stop_sandbox(&sandbox)).await });
         }
     }
 
@@ -43,7 +58,13 @@ impl Runtime {
             Body::Greeting(greeting) => {
                 sandbox.shim_pid.store(greeting.shim_pid, Ordering::Relaxed);
                 // What changed before the shim took our connection is only in the status files.
-                sandbox.containers().iter().for_each(|container| self.refresh(container));
+                for container in sandbox.containers() {
+                    self.refresh(&container);
+                    if greeting.starting.iter().any(|id| id == container.id()) {
+                        container.mark_start_requested();
+                    }
+                }
+                sandbox.caught_up.cancel();
                 if greeting.pause_exited {
                     self.mark_stopped(sandbox);
                 }
@@ -75,6 +96,7 @@ impl Runtime {
                 self.declare_lost(&container, "the pod's shim ended first");
             }
         }
+        sandbox.caught_up.cancel();
         sandbox.shim_ended.cancel();
     }
 

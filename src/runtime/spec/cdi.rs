@@ -8,6 +8,7 @@ use oci_spec::runtime as oci;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::user::User;
 use super::{clean, devices, mounts};
 use crate::error::{Context, Result};
 use crate::linux::files;
@@ -150,8 +151,10 @@ impl Edits {
         self.hooks.extend(more.hooks);
     }
 
-    /// Each node with its permissions. What the file leaves out comes from the host's node.
-    pub fn devices(&self) -> Result<Vec<(oci::LinuxDevice, &str)>> {
+    /// Each node with its permissions. It belongs to the container's user unless the file says otherwise, and
+    /// the rest that the file leaves out comes from the host's node.
+    pub fn devices(&self, user: &User) -> Result<Vec<(oci::LinuxDevice, &str)>> {
+        let unless_root = |id: u32| (id != 0).then_some(id);
         let describe = |node: &Node| -> Result<oci::LinuxDevice> {
             let mut device = oci::LinuxDevice::default();
             match (node.kind, node.major) {
@@ -169,8 +172,11 @@ impl Edits {
                             .unwrap_or(device)
                 }
             }
-            let (mode, uid, gid) =
-                (node.file_mode.or(device.file_mode()), node.uid.or(device.uid()), node.gid.or(device.gid()));
+            let (mode, uid, gid) = (
+                node.file_mode.or(device.file_mode()),
+                node.uid.or(unless_root(user.uid)).or(device.uid()),
+                node.gid.or(unless_root(user.gid)).or(device.gid()),
+            );
             device.set_file_mode(mode).set_uid(uid).set_gid(gid);
             Ok(device)
         };

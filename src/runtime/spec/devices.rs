@@ -6,13 +6,23 @@ use std::path::{Path, PathBuf};
 
 use oci_spec::runtime::{LinuxDevice, LinuxDeviceCgroup, LinuxDeviceType as Kind};
 
+use super::user::User;
 use super::{Request, cdi, clean};
 use crate::ensure;
 use crate::error::{Context, Result};
 
-/// null, zero, full, random, urandom; tty, ptmx; any pts.
-const ALWAYS_ALLOWED: [(i64, Option<i64>); 8] =
-    [(1, Some(3)), (1, Some(5)), (1, Some(7)), (1, Some(8)), (1, Some(9)), (5, Some(0)), (5, Some(2)), (136, None)];
+/// null, zero, full, random, urandom; tty, ptmx; any pts; tun, which is useless without CAP_NET_ADMIN.
+const ALWAYS_ALLOWED: [(i64, Option<i64>); 9] = [
+    (1, Some(3)),
+    (1, Some(5)),
+    (1, Some(7)),
+    (1, Some(8)),
+    (1, Some(9)),
+    (5, Some(0)),
+    (5, Some(2)),
+    (136, None),
+    (10, Some(200)),
+];
 /// Parts of the host's `/dev` of which a container has its own.
 const PRIVATE: [&str; 5] = ["console", "fd", "mqueue", "pts", "shm"];
 
@@ -20,13 +30,14 @@ pub fn describe(
     request: &Request,
     privileged: bool,
     edits: &cdi::Edits,
+    user: &User,
 ) -> Result<(Vec<LinuxDevice>, Vec<LinuxDeviceCgroup>)> {
     let mut granted = Vec::new();
     for device in &request.config.devices {
         let nodes = of_host(Path::new(&device.host_path), clean(&device.container_path))?;
         granted.extend(nodes.into_iter().map(|node| (node, device.permissions.as_str())));
     }
-    granted.extend(edits.devices()?);
+    granted.extend(edits.devices(user)?);
 
     let mut rules = vec![rule(privileged, Kind::A, None, None, "rwm")];
     if !privileged {

@@ -121,7 +121,7 @@ impl Runtime {
             .set_apparmor_profile(apparmor::resolve(&context, &self.profiles.apparmor)?)
             .set_selinux_label(non_empty(&request.labels.process));
 
-        let mut linux = linux_section(request, &context, &edits)?;
+        let mut linux = linux_section(request, &context, &edits, &user)?;
         // The shim loads the compiled filter, and need not parse the profile at each start and exec.
         linux.set_seccomp(seccomp.as_ref().filter(|_| is_outside).map(|compiled| compiled.profile.clone()));
         let mounts = mounts::describe(request, &context, &edits)?;
@@ -165,8 +165,13 @@ fn security_context(config: &v1::ContainerConfig) -> SecurityContext {
     })
 }
 
-fn linux_section(request: &Request, context: &SecurityContext, edits: &cdi::Edits) -> Result<oci::Linux> {
-    let (nodes, rules) = devices::describe(request, context.privileged, edits)?;
+fn linux_section(
+    request: &Request,
+    context: &SecurityContext,
+    edits: &cdi::Edits,
+    user: &user::User,
+) -> Result<oci::Linux> {
+    let (nodes, rules) = devices::describe(request, context.privileged, edits, user)?;
     let mut resources = oci::LinuxResources::default();
     resources.set_devices(Some(rules));
     let unless_privileged = |paths: &Vec<String>| (!context.privileged).then(|| paths.clone());

@@ -34,7 +34,10 @@ pub fn describe(request: &Request, context: &SecurityContext, edits: &cdi::Edits
     // A requested `/dev` brings its own `pts` and `mqueue`.
     let is_replaced = |ours: &oci::Mount| {
         let replaces = |path: &Path| {
-            path == ours.destination() || (path == Path::new("/dev") && ours.destination().starts_with(path))
+            path == ours.destination()
+                || (path == Path::new("/dev")
+                    && ours.destination().starts_with(path)
+                    && !ours.destination().ends_with("shm"))
         };
         requested.iter().any(|mount| replaces(mount.destination()))
     };
@@ -48,7 +51,7 @@ fn standard(request: &Request, context: &SecurityContext) -> Vec<oci::Mount> {
     let inert = |access| ["nosuid", "noexec", "nodev", access];
     let kernel = inert(if context.privileged { "rw" } else { "ro" });
     let file = ["rbind", "rprivate", if context.readonly_rootfs { "ro" } else { "rw" }];
-    let pod_file = |name: &str| entry(&format!("/etc/{name}"), "bind", request.sandbox.folder.join(name), &file);
+    let pod_file = |name: &str| entry(&format!("/etc/{name}"), "bind", request.sandbox.etc().join(name), &file);
     vec![
         entry("/proc", "proc", "proc", &inert("rw")),
         entry("/dev", "tmpfs", "tmpfs", &["nosuid", "mode=755", "size=65536k"]),

@@ -12,7 +12,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use nix::sched::CloneFlags;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::retry_on_intr;
-use rustix::process::Pid;
+use rustix::process::{Pid, Signal};
 
 use self::log::Log;
 use super::protocol::{Attach, Done, OutputRequest, output_request};
@@ -23,8 +23,6 @@ use crate::linux::process::SingleThreaded;
 pub const LOST_LINES: i32 = 3;
 /// A pipe's default capacity.
 const READ_SIZE: usize = 64 << 10;
-/// An attached client holds up the container while it reads, but is detached if it takes nothing for this long.
-const CLIENT_PATIENCE: Timespec = Timespec { tv_sec: 30, tv_nsec: 0 };
 const REQUEST_PATIENCE: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
 
 /// The output process's ends of the container's streams. With a terminal there are no pipes.
@@ -48,6 +46,8 @@ pub fn spawn(threads: SingleThreaded, ends: Ends, terminal: Option<OwnedFd>) -> 
         [&log, &input, &outputs[0], &outputs[1]].into_iter().flatten().chain([&listener]).map(AsFd::as_fd).collect();
     threads.spawn(CloneFlags::empty(), None, &keep, |child| {
         let _ = nix::sys::prctl::set_name(c"hull-output");
+        // One that is stuck on its log or a client must not outlast the pod.
+        let _ = rustix::process::set_parent_process_death_signal(Some(Signal::KILL));
         let mut pump = Pump {
             log: Log::new(log.as_ref().map(|fd| child.adopt(fd).into())),
             input: input.as_ref().map(|fd| child.adopt(fd)),
@@ -71,18 +71,39 @@ struct Pump {
     is_terminal: bool,
     /// Standard output, then standard error.
     sources: [Option<File>; 2],
-    clients: [Vec<File>; 2],
+    clients: Vec<Client>,
+}
+
+/// One stream of an attached client. While it has a backlog, that stream is not read, which holds up the container.
+struct Client {
+    stream: usize,
+    pipe: File,
+    backlog: Vec<u8>,
+}
+
+impl Client {
+    /// Writes what fits. Returns whether the client is still there.
+    fn catch_up(&mut self) -> bool {
+        match self.pipe.write(&self.backlog) {
+            Ok(written) => drop(self.backlog.drain(..written)),
+            Err(error) => return error.kind() == ErrorKind::WouldBlock,
+        }
+        true
+    }
 }
 
 impl Pump {
     fn run(&mut self, listener: &OwnedFd) -> io::Result<()> {
         let mut buffer = Vec::with_capacity(READ_SIZE);
-        // A container that closes its output may still be reading input, which must stay open.
-        while self.sources.iter().any(Option::is_some) || self.input_has_reader() {
+        while self.sources.iter().any(Option::is_some) || !self.clients.is_empty() {
             let [request, stdout, stderr] = self.wait(listener)?;
             for stream in [stdout.then_some(0), stderr.then_some(1)].into_iter().flatten() {
                 self.copy(stream, &mut buffer);
             }
+            self.clients.retain_mut(|client| {
+                (client.backlog.is_empty() || client.catch_up())
+                    && (self.sources[client.stream].is_some() || !client.backlog.is_empty())
+            });
             if request {
                 // The daemon sees the connection end without an answer.
                 let _ = self.serve(listener);
@@ -91,25 +112,24 @@ impl Pump {
         Ok(())
     }
 
-    fn input_has_reader(&self) -> bool {
-        self.input
-            .as_ref()
-            .is_some_and(|input| !self.is_terminal && !is_ready(input, PollFlags::empty(), &Timespec::default()))
-    }
-
+    /// Returns whether the listener and each source is ready. A source that is held up is still read
+    /// once it has no writer, so that no client delays the end of the log.
     fn wait(&self, listener: &OwnedFd) -> io::Result<[bool; 3]> {
-        let watched = [
-            Some(listener.as_fd()),
-            self.sources[0].as_ref().map(File::as_fd),
-            self.sources[1].as_ref().map(File::as_fd),
-        ];
-        let mut polled: Vec<_> = watched.iter().flatten().map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
-        if let (Some(input), [None, None]) = (&self.input, &self.sources) {
-            polled.push(PollFd::new(input, PollFlags::empty()));
-        }
+        let behind = || self.clients.iter().filter(|client| !client.backlog.is_empty());
+        let source = |stream: usize| {
+            let flags = if behind().any(|client| client.stream == stream) { PollFlags::empty() } else { PollFlags::IN };
+            self.sources[stream].as_ref().map(|source| PollFd::new(source, flags))
+        };
+        let watched = [Some(PollFd::new(listener, PollFlags::IN)), source(0), source(1)];
+        let is_watched = watched.each_ref().map(Option::is_some);
+        let mut polled: Vec<_> = watched
+            .into_iter()
+            .flatten()
+            .chain(behind().map(|client| PollFd::new(&client.pipe, PollFlags::OUT)))
+            .collect();
         retry_on_intr(|| poll(&mut polled, None))?;
         let mut results = polled.iter().map(|fd| !fd.revents().is_empty());
-        Ok(watched.map(|fd| fd.is_some() && results.next() == Some(true)))
+        Ok(is_watched.map(|is_watched| is_watched && results.next() == Some(true)))
     }
 
     fn copy(&mut self, stream: usize, buffer: &mut Vec<u8>) {
@@ -122,11 +142,12 @@ impl Pump {
             Ok(0) | Err(_) => {
                 self.log.finish(stream);
                 self.sources[stream] = None;
-                self.clients[stream].clear();
             }
             Ok(_) => {
                 self.log.write(stream, buffer);
-                self.clients[stream].retain_mut(|client| deliver(client, buffer).is_ok());
+                for client in self.clients.iter_mut().filter(|client| client.stream == stream) {
+                    client.backlog.extend_from_slice(buffer);
+                }
             }
         }
     }
@@ -135,46 +156,36 @@ impl Pump {
         let connection = message::accept(listener)?;
         is_ready(&connection, PollFlags::IN, &REQUEST_PATIENCE);
         let Some((OutputRequest { action }, mut descriptors)) = message::receive(&connection)? else { return Ok(()) };
-        let handed = match action {
+        match action {
             Some(output_request::Action::Reopen(_)) => {
+                // The answer comes first: a daemon that has given up has also deleted the new file.
+                message::send(&connection, &Done {}, &[])?;
                 self.log.switch(descriptors.pop().map(File::from));
-                None
             }
-            Some(output_request::Action::Attach(attach)) => self.attach(&attach, descriptors)?,
-            None => return Ok(()),
-        };
-        message::send(&connection, &Done {}, handed.as_ref().map(AsFd::as_fd).as_slice())
+            Some(output_request::Action::Attach(attach)) => {
+                let input = self.input.as_ref().filter(|_| attach.stdin || self.is_terminal);
+                message::send(&connection, &Done {}, input.map(AsFd::as_fd).as_slice())?;
+                self.input.take_if(|_| attach.stdin && self.input_once);
+                self.attach(&attach, descriptors)?;
+            }
+            None => {}
+        }
+        Ok(())
     }
 
-    fn attach(&mut self, attach: &Attach, pipes: Vec<OwnedFd>) -> io::Result<Option<OwnedFd>> {
+    fn attach(&mut self, attach: &Attach, pipes: Vec<OwnedFd>) -> io::Result<()> {
+        // Clients that left while the container was quiet.
+        self.clients.retain(|client| !is_ready(&client.pipe, PollFlags::empty(), &Timespec::default()));
         let streams = [attach.stdout.then_some(0), attach.stderr.then_some(1)].into_iter().flatten();
         for (stream, pipe) in streams.zip(pipes).filter(|(stream, _)| self.sources[*stream].is_some()) {
             rustix::io::ioctl_fionbio(&pipe, true)?;
-            // Clients that left while the container was quiet.
-            self.clients[stream].retain(|client| !is_ready(client, PollFlags::empty(), &Timespec::default()));
-            self.clients[stream].push(pipe.into());
+            self.clients.push(Client { stream, pipe: pipe.into(), backlog: Vec::new() });
         }
-        match attach.stdin {
-            true if self.input_once => Ok(self.input.take()),
-            false if !self.is_terminal => Ok(None),
-            _ => self.input.as_ref().map(OwnedFd::try_clone).transpose(),
-        }
+        Ok(())
     }
 }
 
 /// With no flags, whether the other end has gone.
 fn is_ready(file: impl AsFd, flags: PollFlags, patience: &Timespec) -> bool {
     retry_on_intr(|| poll(&mut [PollFd::new(&file, flags)], Some(patience))).is_ok_and(|ready| ready > 0)
-}
-
-fn deliver(client: &mut File, mut bytes: &[u8]) -> io::Result<()> {
-    while !bytes.is_empty() {
-        match client.write(bytes) {
-            Ok(written) => bytes = &bytes[written..],
-            Err(error)
-                if error.kind() == ErrorKind::WouldBlock && is_ready(&client, PollFlags::OUT, &CLIENT_PATIENCE) => {}
-            Err(error) => return Err(error),
-        }
-    }
-    Ok(())
 }

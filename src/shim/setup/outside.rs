@@ -81,7 +81,7 @@ impl<'a> Call<'a> {
         }
         reporter.send(report::Body::Pid(fs::read_to_string(pid_file)?.trim().parse()?), None)?;
         if let Some(console) = console {
-            let master = message::receive_descriptors(console.accept()?.0, &mut [0; 4096])?.pop();
+            let master = message::receive_bytes(console.accept()?.0, &mut [0; 4096])?.descriptors.pop();
             let master = master.ok_or_else(|| error!(Failed, "{} sent no terminal", self.runtime.display()))?;
             reporter.send(report::Body::Terminal(true), Some(master.as_fd()))?;
         }

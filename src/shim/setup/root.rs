@@ -27,6 +27,7 @@ pub struct RootPlan<'a> {
 /// The container's root mount, and the way to attach things below it.
 pub struct Tree<'a> {
     linux: &'a Linux,
+    proc: &'a PrivateProc,
     is_read_only: bool,
     mount: Mount,
     root: Root,
@@ -34,7 +35,7 @@ pub struct Tree<'a> {
 }
 
 impl<'a> RootPlan<'a> {
-    pub fn gather(spec: &'a Spec, cgroup: &Cgroup, proc: &PrivateProc) -> Result<Self> {
+    pub fn gather(spec: &'a Spec, cgroup: &Cgroup, proc: &'a PrivateProc) -> Result<Self> {
         let (Some(rootfs), Some(linux)) = (spec.root(), spec.linux()) else {
             return Err(error!(Invalid, "the spec has no root or no linux section"));
         };
@@ -57,7 +58,7 @@ impl<'a> RootPlan<'a> {
             }
         }
         let is_read_only = rootfs.readonly() == Some(true);
-        Ok(Self { tree: Tree { linux, is_read_only, mount, root, has_shared_mounts: false }, mounts })
+        Ok(Self { tree: Tree { linux, proc, is_read_only, mount, root, has_shared_mounts: false }, mounts })
     }
 
     /// Attaches the root at `place`, and every mount below it.
@@ -112,15 +113,16 @@ impl Tree<'_> {
         if place.is_mount_root && place.mount_id == mount::locate(&self.mount)?.mount_id {
             return Err(error!(Invalid, "it leads to the container's root"));
         }
-        self.attach(mount, &target, destination)
+        self.attach(mount, &target)
     }
 
     /// A mount on a Bidirectional volume would appear on the host and outlive the container. So the
     /// volume leaves its peer group for the moment of attaching, and then rejoins it.
-    fn attach(&self, mount: &Mount, target: &OwnedFd, path: &Path) -> Result<()> {
-        let Some(parent) = self.has_shared_mounts.then(|| self.mount_holding(target, path)).flatten() else {
+    fn attach(&self, mount: &Mount, target: &OwnedFd) -> Result<()> {
+        if !self.has_shared_mounts {
             return Ok(mount.attach(target)?);
-        };
+        }
+        let parent = self.mount_holding(target)?;
         let peer = Mount::bind(&parent, Depth::Top)?;
         parent.set_propagation(Propagation::Private, Depth::Top)?;
         mount.attach(target)?;
@@ -131,18 +133,21 @@ impl Tree<'_> {
         }
     }
 
-    fn mount_holding(&self, target: &OwnedFd, path: &Path) -> Option<Mount> {
-        let wanted = mount::locate(target).ok()?.mount_id;
+    /// The path only suggests candidates; the mount id decides.
+    fn mount_holding(&self, target: &OwnedFd) -> Result<Mount> {
+        let (wanted, path, top) =
+            (mount::locate(target)?.mount_id, self.proc.path_of(target)?, Root::open(Path::new("/"))?);
         let is_its_root =
             |folder: &OwnedFd| mount::locate(folder).is_ok_and(|at| at.mount_id == wanted && at.is_mount_root);
-        path.ancestors().filter_map(|ancestor| self.root.resolve(ancestor).ok()).find(is_its_root).map(Mount::from)
+        let found = path.ancestors().filter_map(|ancestor| top.resolve(ancestor).ok()).find(is_its_root);
+        found.map(Mount::from).ok_or_else(|| error!(Failed, "it was moved meanwhile"))
     }
 
     fn make_read_only(&self, path: &Path) -> Result<()> {
         let Some(target) = self.existing(path)? else { return Ok(()) };
         let view = Mount::bind(&target, Depth::Tree)?;
         view.restrict(READ_ONLY, Depth::Tree)?;
-        self.attach(&view, &target, path)
+        self.attach(&view, &target)
     }
 
     fn mask(&self, path: &Path) -> Result<()> {
@@ -151,7 +156,7 @@ impl Tree<'_> {
             FileType::Directory => Mount::empty()?,
             _ => Mount::bind(terminal::null(&self.root)?, Depth::Top)?,
         };
-        self.attach(&cover, &target, path)
+        self.attach(&cover, &target)
     }
 
     fn existing(&self, path: &Path) -> Result<Option<OwnedFd>> {

@@ -1,5 +1,6 @@
 //! The last steps, which a start and an exec share: streams, rights, `execve`.
 
+use std::convert::Infallible;
 use std::ffi::{CString, OsStr};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
@@ -7,12 +8,13 @@ use std::path::{Path, PathBuf};
 
 use nix::sched::CloneFlags;
 use oci_spec::runtime::{self, LinuxNamespace, LinuxNamespaceType, Process, Spec};
-use rustix::fs::{Access, AtFlags, CWD, Mode, OFlags, Uid};
+use rustix::fs::{Access, AtFlags, CWD, FileType, Mode, OFlags, Uid};
 use rustix::process::{Resource, Rlimit};
+use rustix::thread::CpuSet;
 
 use super::{Helper, Stdio};
 use crate::error::{Context, Result};
-use crate::linux::confined::Root;
+use crate::linux::confined::{Root, file_type};
 use crate::linux::credentials::{self, Capabilities};
 use crate::linux::mount::{Depth, Mount};
 use crate::linux::seccomp::Filter;
@@ -46,6 +48,11 @@ impl<'a> Workload<'a> {
     /// The steps that need the host's root user. Their effects pass to any later clone.
     pub fn prepare(&self, helper: &Helper) -> Result<()> {
         helper.set_oom_score(self.process.oom_score_adj().unwrap_or(0))?;
+        credentials::leave_keyring().context(|| "make a session keyring")?;
+        // The daemon may be pinned to reserved CPUs. The container's cpuset still applies.
+        let mut every_cpu = CpuSet::new();
+        (0..CpuSet::MAX_CPU).for_each(|cpu| every_cpu.set(cpu));
+        rustix::thread::sched_setaffinity(None, &every_cpu).context(|| "reset the CPU affinity")?;
         for limit in self.process.rlimits().iter().flatten() {
             let value = Rlimit { current: Some(limit.soft()), maximum: Some(limit.hard()) };
             match limit.typ() {
@@ -65,7 +72,20 @@ impl<'a> Workload<'a> {
 
     /// From inside the container's root. With `must_clone`, a pid namespace was joined, which only a
     /// new process enters.
-    pub fn execute(&self, helper: &Helper, root: &Root, start_hooks: StartHooks, must_clone: bool) -> Result<()> {
+    pub fn execute(&self, helper: &Helper, root: &Root, start_hooks: StartHooks, must_clone: bool) -> ! {
+        // It cannot return, because the callers' descriptors are closed on the way.
+        let Err(cause) = self.try_execute(helper, root, start_hooks, must_clone);
+        helper.reporter.conclude(Err(cause));
+        helper.child.exit(1)
+    }
+
+    fn try_execute(
+        &self,
+        helper: &Helper,
+        root: &Root,
+        start_hooks: StartHooks,
+        must_clone: bool,
+    ) -> Result<Infallible> {
         self.connect_streams(helper, root, start_hooks.is_some()).context(|| "connect the standard streams")?;
         self.take_labels(helper)?;
         // Resolved inside the root with no magic links, so it cannot be a leaked host folder (CVE-2024-21626).
@@ -76,16 +96,25 @@ impl<'a> Workload<'a> {
         process::reset_signals()?;
         rustix::process::umask(Mode::from(0o022));
 
+        // As little as possible follows the seccomp filter, since a profile must allow all that does.
+        self.start_session(self.stdio.tty && !must_clone)?;
         let program = self.drop_rights(&arguments[0])?;
         if must_clone {
             helper.hand_over(CloneFlags::empty())?;
-        }
-        rustix::process::setsid().context(|| "start a session")?;
-        if self.stdio.tty {
-            rustix::process::ioctl_tiocsctty(rustix::stdio::stdin()).context(|| "take the terminal")?;
+            // Without a terminal, the helper's session serves if the profile refuses another.
+            self.start_session(self.stdio.tty).or_else(|cause| if self.stdio.tty { Err(cause) } else { Ok(()) })?;
         }
         start_hooks.map(|run| run()).transpose()?;
-        match nix::unistd::execve(&program, &arguments, &environment).context(|| format!("execute {program:?}"))? {}
+        nix::unistd::execve(&program, &arguments, &environment).context(|| format!("execute {program:?}"))
+    }
+
+    fn start_session(&self, with_terminal: bool) -> Result<()> {
+        rustix::process::setsid().context(|| "start a session")?;
+        with_terminal
+            .then(|| rustix::process::ioctl_tiocsctty(rustix::stdio::stdin()))
+            .transpose()
+            .context(|| "take the terminal")?;
+        Ok(())
     }
 
     fn connect_streams(&self, helper: &Helper, root: &Root, is_console: bool) -> Result<()> {
@@ -93,7 +122,9 @@ impl<'a> Workload<'a> {
         let fallback: Option<OwnedFd> = if self.stdio.tty {
             let (master, slave) = terminal::open(root, proc)?;
             rustix::fs::fchown(&slave, Some(Uid::from_raw(self.process.user().uid())), None)?;
-            if is_console && let Ok(console) = root.resolve(Path::new("/dev/console")) {
+            // Only our own `/dev` has a plain file there; a volume's may be the host's console.
+            let is_ours = |console: &OwnedFd| file_type(console).is_ok_and(|kind| kind == FileType::RegularFile);
+            if is_console && let Some(console) = root.resolve(Path::new("/dev/console")).ok().filter(is_ours) {
                 Mount::bind(&slave, Depth::Top)?.attach(console)?;
             }
             helper.reporter.send(report::Body::Terminal(true), Some(master.as_fd()))?;

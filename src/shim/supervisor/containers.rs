@@ -18,10 +18,10 @@ use rustix::process::Pid;
 use super::{Purpose, Running, Supervisor};
 use crate::error::{Context, Result};
 use crate::linux::cgroup::Cgroup;
-use crate::linux::{now, process};
+use crate::linux::{now, process, terminal};
 use crate::shim::bundle::Bundle;
 use crate::shim::launch::Launch;
-use crate::shim::link::Ticket;
+use crate::shim::link::{Link, Ticket};
 use crate::shim::output::{self, Ends};
 use crate::shim::protocol::{Ending, PidMode, Start, Status, event};
 use crate::shim::setup::{self, Helper, Stdio};
@@ -40,6 +40,9 @@ pub(super) struct Container {
     status: Status,
     /// Held until the output process takes them.
     ends: Option<Ends>,
+    /// A writing end of its output. It keeps the output process alive for as long as the container is,
+    /// even if that closes its streams, as systemd does its console.
+    lifeline: Option<OwnedFd>,
     output: Option<Pid>,
     /// The OOM count when we killed the container. Those kills did not end it.
     survived_oom_kills: u64,
@@ -70,8 +73,15 @@ impl Container {
     fn end(&mut self, ending: Ending, exit_code: i32) {
         self.status.set_ending(ending);
         (self.status.exit_code, self.status.finished_at) = (exit_code, now());
-        (self.process, self.ends, self.ended) = (None, None, Some(Instant::now()));
+        (self.process, self.ends, self.lifeline, self.ended) = (None, None, None, Some(Instant::now()));
         let _ = self.cgroup.kill();
+    }
+
+    /// Returns whether the status reached its file. The daemon that is connected hears either way.
+    fn publish(&self, link: &mut Link) -> bool {
+        let is_written = self.bundle.write_status(&self.status).is_ok();
+        link.announce(event::Body::Status(self.status.clone()));
+        is_written
     }
 
     fn was_oom_killed(&self) -> bool {
@@ -82,8 +92,9 @@ impl Container {
 impl Supervisor<'_> {
     pub(super) fn start_container(&mut self, ticket: Ticket, start: Start, descriptors: Vec<OwnedFd>) -> Result<()> {
         let bundle = Bundle::from_bytes(&start.bundle);
-        let is_new = !self.containers.contains_key(&start.id) && bundle.status().is_none();
-        ensure!(is_new, Failed, "the container was already started");
+        let is_known =
+            self.containers.contains_key(&start.id) || self.unwritten.iter().any(|status| status.id == start.id);
+        ensure!(!is_known && bundle.status().is_none(), Failed, "the container was already started");
         let mut container = Container {
             bundle,
             cgroup: Cgroup::parse(&start.cgroup)?,
@@ -91,12 +102,14 @@ impl Supervisor<'_> {
             process: None,
             status: Status { id: start.id.clone(), ..Status::default() },
             ends: None,
+            lifeline: None,
             output: None,
             survived_oom_kills: 0,
             ended: None,
         };
         let (ends, stdio) = plumb(&start, descriptors)?;
         container.ends = Some(ends);
+        container.lifeline = stdio.pipes[1].as_ref().map(OwnedFd::try_clone).transpose()?;
         let launch = self.launch_container(&container, &start, stdio)?;
         self.launches.push((Purpose::Container(start.id.clone()), ticket, launch));
         self.containers.insert(start.id, container);
@@ -140,9 +153,21 @@ impl Supervisor<'_> {
             shared_pids,
             stdio: &stdio,
         };
-        Launch::begin(self.threads, namespaces, unified.as_ref().map(AsFd::as_fd), &keep, |child, reporter| {
-            setup::container::run(&Helper { child, reporter, toolkit: self.toolkit, is_init }, &order)
-        })
+        let launch =
+            Launch::begin(self.threads, namespaces, unified.as_ref().map(AsFd::as_fd), &keep, |child, reporter| {
+                setup::container::run(&Helper { child, reporter, toolkit: self.toolkit, is_init }, &order)
+            })?;
+        Ok(Launch { is_exposed: start.pid() != PidMode::Own, ..launch })
+    }
+
+    /// Tells a new daemon what the status files may lack. Returns the containers that are being started.
+    pub(super) fn repeat_statuses(&mut self) -> Vec<String> {
+        let running =
+            self.containers.values().filter(|container| container.process.is_some()).map(|container| &container.status);
+        for status in running.chain(&self.unwritten) {
+            self.link.announce(event::Body::Status(status.clone()));
+        }
+        self.containers.iter().filter(|(_, container)| container.process.is_none()).map(|(id, _)| id.clone()).collect()
     }
 
     pub(super) fn running(&self, id: &str) -> Result<(&Container, &Running)> {
@@ -153,6 +178,9 @@ impl Supervisor<'_> {
     pub(super) fn container_launched(&mut self, id: &str, outcome: Result<Running, String>, terminal: Option<OwnedFd>) {
         let Some(container) = self.containers.get_mut(id) else { return };
         let started = outcome.and_then(|process| {
+            if let Some(master) = &terminal {
+                container.lifeline = terminal::slave_of(master).ok();
+            }
             let output = container.ends.take().map(|ends| output::spawn(self.threads, ends, terminal));
             container.output = output.transpose().map_err(|cause| format!("start the output process: {cause}"))?;
             Ok(process)
@@ -161,7 +189,7 @@ impl Supervisor<'_> {
             Ok(process) => {
                 (container.status.pid, container.status.started_at) = (process.pid.as_raw_pid(), now());
                 container.process = Some(process);
-                publish(container, &mut self.link);
+                container.publish(&mut self.link);
             }
             Err(cause) => {
                 let hint = if container.was_oom_killed() { " (the memory limit is too low to start)" } else { "" };
@@ -217,18 +245,12 @@ impl Supervisor<'_> {
         self.containers.retain(|_, container| {
             let is_over =
                 container.drain_deadline().is_some_and(|at| container.output.is_none() || at <= Instant::now());
-            if is_over {
-                publish(container, &mut self.link);
+            if is_over && !container.publish(&mut self.link) {
+                self.unwritten.push(container.status.clone());
             }
             !is_over
         });
     }
-}
-
-fn publish(container: &Container, link: &mut crate::shim::link::Link) {
-    // If the file cannot be written, the daemon that is connected still hears.
-    let _ = container.bundle.write_status(&container.status);
-    link.announce(event::Body::Status(container.status.clone()));
 }
 
 /// Makes the pipes: the output process's ends, and the container's.

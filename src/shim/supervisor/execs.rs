@@ -57,6 +57,7 @@ impl Supervisor<'_> {
             }),
             None => begin(None),
         }?;
+        let launch = Launch { is_exposed: container.runtime.is_none(), ..launch };
         self.launches.push((Purpose::Exec(exec.id.clone()), ticket, launch));
         Ok(())
     }

@@ -19,7 +19,7 @@ use self::execs::Exec;
 use super::launch::Launch;
 use super::launcher::Toolkit;
 use super::link::{Link, Ticket};
-use super::protocol::{Greeting, Request, event, request};
+use super::protocol::{Greeting, Request, Status, event, request};
 use crate::error::Result;
 use crate::linux::message;
 use crate::linux::process::{self, SingleThreaded};
@@ -52,6 +52,8 @@ struct Supervisor<'a> {
     /// No new container starts, and the shim exits once the rest are gone.
     ending: bool,
     containers: BTreeMap<String, Container>,
+    /// Endings that could not be written to their files, as when the run folder is full.
+    unwritten: Vec<Status>,
     execs: Vec<Exec>,
     launches: Vec<(Purpose, Ticket, Launch)>,
     /// Exits reaped while launches are under way: a program can end before its number is reported.
@@ -78,6 +80,7 @@ pub fn run(threads: SingleThreaded, toolkit: &Toolkit, listener: BorrowedFd) -> 
         pause: None,
         ending: false,
         containers: BTreeMap::new(),
+        unwritten: Vec::new(),
         execs: Vec::new(),
         launches: Vec::new(),
         unclaimed: Vec::new(),
@@ -127,11 +130,12 @@ impl Supervisor<'_> {
         self.link.replace(socket);
         // Nobody is left to read them or time them out.
         self.kill_execs(|_| true);
-        let shim_pid = rustix::process::getpid().as_raw_pid();
+        let (shim_pid, starting) = (rustix::process::getpid().as_raw_pid(), self.repeat_statuses());
         self.link.announce(event::Body::Greeting(Greeting {
             version: super::VERSION,
             shim_pid,
             pause_exited: self.ending,
+            starting,
         }));
     }
 
