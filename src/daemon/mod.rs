@@ -8,6 +8,7 @@ mod sockets;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 pub use config::Config;
 use tokio::signal::unix::{SignalKind, signal};
@@ -28,6 +29,8 @@ use crate::{bail, ensure, image, streaming};
 
 /// The largest request, as large as the largest answer that a kubelet accepts.
 const MAX_REQUEST: usize = 16 << 20;
+
+const EXIT_PATIENCE: Duration = Duration::from_secs(2);
 
 /// Where a daemon's settings, durable data and runtime files are.
 #[derive(Clone, Debug)]
@@ -113,6 +116,7 @@ pub async fn serve(paths: &Paths, on_demand: bool) -> Result<()> {
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
     }
+    let _ = tokio::time::timeout(EXIT_PATIENCE, runtime.record_endings()).await;
     if on_demand && !standalone.has_services() {
         all.hide();
         runtime.network().built_in().retire().await?;

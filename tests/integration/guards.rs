@@ -8,6 +8,20 @@ use tonic::Code;
 
 use crate::support::*;
 
+/// Imports an image of one layer, which `prepare` fills.
+fn import_image(node: &Node, name: &str, prepare: &str) {
+    let folder = node.scratch.join(name.replace(':', "-"));
+    let config = r#"{os: "linux", architecture: "amd64", rootfs: {type: "layers", diff_ids: [$id]}}"#;
+    sh(&format!(
+        "mkdir -p {0}/root/etc; cd {0}/root; {prepare}; tar -cf ../layer.tar .; cd ..
+        jq -n --arg id sha256:$(sha256sum <layer.tar | cut -c-64) '{config}' >config.json
+        jq -n '[{{Config: \"config.json\", RepoTags: [\"{name}\"], Layers: [\"layer.tar\"]}}]' >manifest.json
+        tar -cf image.tar manifest.json config.json layer.tar",
+        folder.display()
+    ));
+    succeeded(node.hull().args(["image", "import"]).arg(folder.join("image.tar")));
+}
+
 #[test]
 fn no_process_that_enters_a_container_runs_the_real_executable() {
     on_node(async |node| {
@@ -86,7 +100,7 @@ fn a_symlink_in_a_volume_leads_no_mount_or_mask_out_of_the_root() {
                 .mount(node.scratch.join("inner"), destination)
         };
         for (name, destination) in [("absolute", "/v/absolute/new"), ("relative", "/v/relative/new")] {
-            pod.start(nested(name, destination)).await.exec(&format!("mountpoint {scratch}/outside/new")).await;
+            pod.start(nested(name, destination)).await.exec(&format!("grep {scratch}/outside/new /proc/mounts")).await;
         }
         assert_eq!(sh(&format!("ls -A {scratch}/outside")), "");
         let start_error =
@@ -151,20 +165,54 @@ fn an_images_account_files_cannot_hang_or_exhaust_the_daemon() {
         ];
         for (index, (prepare, cause)) in cases.into_iter().enumerate() {
             let name = format!("hostile:{index}");
-            let (folder, archive) = (node.scratch.join(index.to_string()), node.scratch.join(format!("{index}.tar")));
-            sh(&format!(
-                "mkdir -p {0}/root/etc; cd {0}/root; {prepare}; tar -cf ../layer.tar .; cd ..
-                jq -n --arg id sha256:$(sha256sum <layer.tar | cut -c-64) '{{os: \"linux\", architecture: \"amd64\", rootfs: {{type: \"layers\", diff_ids: [$id]}}}}' >config.json
-                echo '[{{\"Config\": \"config.json\", \"RepoTags\": [\"{name}\"], \"Layers\": [\"layer.tar\"]}}]' >manifest.json
-                tar -cf {1} manifest.json config.json layer.tar",
-                folder.display(),
-                archive.display()
-            ));
-            succeeded(node.hull().args(["image", "import"]).arg(archive));
+            import_image(node, &name, prepare);
             let outcome: Result<(), tonic::Status> =
                 async { pod.try_create(ContainerSpec::sleeper(&name).image(&name)).await?.try_start().await }.await;
             assert_contains(outcome.unwrap_err().message(), cause);
         }
         node.cri().version(v1::VersionRequest::default()).await.unwrap();
+    });
+}
+
+#[test]
+fn an_image_volumes_sub_path_stays_in_the_image_whatever_its_names() {
+    on_node(async |node| {
+        // Turned into text and opened again, the first name would become the second.
+        import_image(
+            node,
+            "names:1",
+            r"mkdir $'\xff'; touch $'\xff/inside'; ln -s $'\xff' sub; ln -s / $'\xef\xbf\xbd'",
+        );
+        let image = Some(v1::ImageSpec { image: "names:1".into(), ..Default::default() });
+        let spec = ContainerSpec::script("app", "ls /v")
+            .mount_with("", "/v", |mount| (mount.image, mount.image_sub_path) = (image, "sub".into()));
+        assert_eq!(node.pod(PodSpec::on_host_network("names")).await.output_of(spec).await, "inside");
+    });
+}
+
+#[test]
+fn a_container_can_neither_fill_the_run_folder_nor_nest_folders_beyond_removal() {
+    on_node(async |node| {
+        let container = node.pod(PodSpec::on_host_network("greedy")).await.start(ContainerSpec::sleeper("app")).await;
+        assert_contains(&container.exec_fails("dd if=/dev/zero of=/etc/resolv.conf bs=1M count=8").await, "No space");
+        let mut folder: std::os::fd::OwnedFd =
+            fs::File::open(format!("/proc/{}/root", container.pid().await)).unwrap().into();
+        for _ in 0..setting("HULL_TEST_DEPTH", 25_000) {
+            rustix::fs::mkdirat(&folder, "d", 0o755.into()).unwrap();
+            folder = rustix::fs::openat(&folder, "d", rustix::fs::OFlags::CLOEXEC, 0.into()).unwrap();
+        }
+        drop(folder);
+        container.remove().await;
+    });
+}
+
+#[test]
+fn a_container_is_not_held_to_the_daemons_cpus() {
+    on_node(async |node| {
+        node.kill_daemon();
+        node.start_daemon_as(std::process::Command::new("taskset").args(["1", env!("CARGO_BIN_EXE_hull"), "serve"]))
+            .await;
+        let container = node.pod(PodSpec::on_host_network("fresh")).await.start(ContainerSpec::sleeper("app")).await;
+        assert_eq!(container.exec("nproc").await, sh("nproc"));
     });
 }

@@ -107,3 +107,18 @@ fn a_user_with_no_account_can_open_its_streams_and_a_terminal_logs_as_stdout() {
         assert_eq!(pod.output_of(terminal).await, "/dev/pts/0\r\nxterm\r\nconsole");
     });
 }
+
+#[test]
+fn a_container_that_closes_its_streams_keeps_its_log() {
+    on_node(async |node| {
+        let pod = node.pod(PodSpec::on_host_network("closed")).await;
+        let script = "exec </dev/null >/dev/null 2>&1; touch /closed; until [ -e /go ]; do usleep 10000; done; echo again >/dev/console";
+        for (name, tty, expected) in [("pipes", false, ""), ("terminal", true, "again\r\n")] {
+            let container = pod.start(ContainerSpec::script(name, script).with(|config| config.tty = tty)).await;
+            container.exec("until [ -e /closed ]; do usleep 10000; done").await;
+            node.cri().reopen_container_log(container.reference()).await.unwrap();
+            let _ = container.try_exec("touch /go", 0).await;
+            assert_eq!((container.ending().await.0, container.log("stdout").await), (0, expected.into()));
+        }
+    });
+}

@@ -218,17 +218,14 @@ fn a_damaged_record_is_set_aside_and_what_it_held_is_freed() {
 #[test]
 fn with_no_space_or_inodes_the_daemon_starts_and_removal_works() {
     on_node(async |node| {
-        let image = node.scratch.join("disk.img");
-        for fill in ["cat /dev/zero >ballast", "mkdir ballast; for i in $(seq 3000); do : >ballast/$i; done"] {
+        for fill in ["cat /dev/zero >ballast", "touch $(seq 1500)"] {
             node.kill_daemon();
-            sh(&format!("mkfs.ext4 -qF -m0 -N 1500 {0} 32M; mount -o loop {0} /var/lib/hull", image.display()));
+            sh("mount -t tmpfs -o size=32m,nr_inodes=1500 small /var/lib/hull");
             node.start_daemon().await;
             let pod = node.pod(PodSpec::new("crowded")).await;
             let (running, ending) =
                 (pod.start(ContainerSpec::sleeper("running")).await, pod.start(ContainerSpec::sleeper("ending")).await);
-            sh(&format!(
-                "cd /var/lib/hull; ({fill}) 2>/dev/null || true; for i in 1 2 3; do sync -f .; head -c 1k /dev/zero 2>/dev/null >last$i || true; done"
-            ));
+            sh(&format!("cd /var/lib/hull; ({fill}) 2>/dev/null || true"));
             node.restart().await;
 
             assert_contains(
@@ -252,5 +249,23 @@ fn a_root_is_never_flushed_so_removal_waits_for_no_disk() {
     on_node(async |node| {
         let container = node.pod(PodSpec::on_host_network("volatile")).await.start(ContainerSpec::sleeper("app")).await;
         assert_contains(&container.exec("grep ' / overlay' /proc/mounts").await, "volatile");
+    });
+}
+
+#[test]
+fn an_exit_is_known_even_if_the_run_folder_was_full_and_the_daemon_down() {
+    on_node(async |node| {
+        let pod = node.pod(PodSpec::on_host_network("full")).await;
+        let container =
+            pod.start(ContainerSpec::script("app", "trap 'exit 7' TERM; echo ready; sleep 9999 & wait")).await;
+        container.await_output("ready").await;
+        let (pid, shim) = (container.pid().await, pod.shim_pid().await);
+        node.kill_daemon();
+        sh("mount -o remount,size=8m /run; cat /dev/zero >/run/ballast 2>/dev/null || true");
+        signal(pid, "TERM");
+        until("only the pause process is left", async || sh(&format!("ps -o comm= --ppid {shim}")) == "pause").await;
+        node.start_daemon().await;
+        assert_eq!(container.ending().await, (7, "Error".into()));
+        sh("rm /run/ballast");
     });
 }
