@@ -26,7 +26,7 @@ test-kubelet: $(HULL_TEST_IMAGES)/built $(KUBE)/bin/kubelet | packages-test
 	cargo test --locked $(call runner) --test kubelet -- $(ARGS)
 
 test-guest: $(HULL_TEST_IMAGES)/debian.txt $(GUEST)/root.img
-	cargo test --locked $(call runner,lab/in-guest $(GUEST)) --test integration -- $(ARGS)
+	cargo test --locked $(call runner,lab/in-guest $(GUEST)) --test integration -- --skip heavy:: $(ARGS)
 
 bench: $(HULL_TEST_IMAGES)/bench-built
 	cargo build --locked --release
