@@ -12,7 +12,7 @@ BUILT := $(or $(CARGO_TARGET_DIR),target)/$(shell rustc --print host-tuple)
 runner = --config 'target."cfg(unix)".runner="$(AS_ROOT) $(1)"'
 SHELL_SCRIPTS = $(shell grep -ls '^\#!/usr/bin/env bash' lab/* .ci/*)
 
-.PHONY: run test test-kubelet test-guest bench lint vendor packages-run packages-test
+.PHONY: run test test-kubelet test-kubelet-guest test-guest bench lint vendor packages-run packages-test
 
 run:
 	lab/install build node
@@ -24,6 +24,11 @@ test: $(HULL_TEST_IMAGES)/debian.txt
 
 test-kubelet: $(HULL_TEST_IMAGES)/built $(KUBE)/bin/kubelet | packages-test
 	cargo test --locked $(call runner) --test kubelet -- $(ARGS)
+
+# Too slow under emulation for CI.
+test-kubelet-guest: export GUEST_PROGRAMS = etcd kube-apiserver kube-controller-manager kube-scheduler kubelet kubectl
+test-kubelet-guest: $(HULL_TEST_IMAGES)/built $(KUBE)/bin/kubelet $(GUEST)/root.img
+	cargo test --locked $(call runner,lab/in-guest $(GUEST)) --test kubelet -- --skip comparison:: $(ARGS)
 
 test-guest: $(HULL_TEST_IMAGES)/debian.txt $(GUEST)/root.img
 	cargo test --locked $(call runner,lab/in-guest $(GUEST)) --test integration -- --skip heavy:: $(ARGS)

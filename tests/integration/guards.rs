@@ -193,11 +193,18 @@ fn an_image_volumes_sub_path_stays_in_the_image_whatever_its_names() {
 #[test]
 fn a_container_can_neither_fill_the_run_folder_nor_nest_folders_beyond_removal() {
     on_node(async |node| {
+        node.kill_daemon();
+        node.start_daemon_as(std::process::Command::new("prlimit").args([
+            "--nofile=256",
+            env!("CARGO_BIN_EXE_hull"),
+            "serve",
+        ]))
+        .await;
         let container = node.pod(PodSpec::on_host_network("greedy")).await.start(ContainerSpec::sleeper("app")).await;
         assert_contains(&container.exec_fails("dd if=/dev/zero of=/etc/resolv.conf bs=1M count=8").await, "No space");
         let mut folder: std::os::fd::OwnedFd =
             fs::File::open(format!("/proc/{}/root", container.pid().await)).unwrap().into();
-        for _ in 0..setting("HULL_TEST_DEPTH", 25_000) {
+        for _ in 0..1000 {
             rustix::fs::mkdirat(&folder, "d", 0o755.into()).unwrap();
             folder = rustix::fs::openat(&folder, "d", rustix::fs::OFlags::CLOEXEC, 0.into()).unwrap();
         }

@@ -21,6 +21,7 @@ const PER_POD: [&str; 7] = [
 /// What the `host-local` plugin keeps beside its leases.
 const NOT_LEASES: [&str; 2] = ["lock", "last_reserved_ip"];
 
+#[derive(Clone)]
 pub struct Baseline(BTreeSet<String>);
 
 impl Baseline {

@@ -45,7 +45,7 @@ pub struct Node {
     daemon: RefCell<Option<Child>>,
     registry: Child,
     channels: RefCell<Vec<Channel>>,
-    baseline: Baseline,
+    baseline: RefCell<Baseline>,
 }
 
 impl Node {
@@ -67,8 +67,13 @@ impl Node {
         }
         fs::copy(repository().join("lab/bridge.conflist"), Self::CNI_FILE).unwrap();
         let registry = serve_registry(&scratch);
-        let node =
-            Self { scratch, daemon: None.into(), registry, channels: Default::default(), baseline: Baseline::take() };
+        let node = Self {
+            scratch,
+            daemon: None.into(),
+            registry,
+            channels: Default::default(),
+            baseline: Baseline::take().into(),
+        };
         node.set_settings("");
         node.start_daemon().await;
         until("the registry listens", async || TcpStream::connect("127.0.0.1:5000").is_ok()).await;
@@ -176,6 +181,11 @@ impl Node {
         self.cri().list_containers(v1::ListContainersRequest::default()).await.unwrap().into_inner().containers
     }
 
+    /// Makes the leak check start from now, for a test that has set up more than the daemon.
+    pub fn accept_present_state(&self) {
+        self.baseline.replace(Baseline::take());
+    }
+
     /// Removes every sandbox, and waits until the kernel and the folders show nothing of them.
     pub async fn assert_nothing_leaks(&self) {
         if self.daemon.borrow().is_none() {
@@ -184,7 +194,8 @@ impl Node {
         for sandbox in self.sandboxes().await {
             self.cri().remove_pod_sandbox(v1::SandboxId { pod_sandbox_id: sandbox.id }).await.unwrap();
         }
-        self.baseline.assert_restored(self.daemon_pid(), &self.scratch).await;
+        let baseline = self.baseline.borrow().clone();
+        baseline.assert_restored(self.daemon_pid(), &self.scratch).await;
     }
 }
 
