@@ -26,6 +26,7 @@ test-kubelet: $(HULL_TEST_IMAGES)/built $(KUBE)/bin/kubelet | packages-test
 	cargo test --locked $(call runner) --test kubelet -- $(ARGS)
 
 # Too slow under emulation for CI.
+test-kubelet-guest: export GUESTS = 1
 test-kubelet-guest: export GUEST_PROGRAMS = etcd kube-apiserver kube-controller-manager kube-scheduler kubelet kubectl
 test-kubelet-guest: $(HULL_TEST_IMAGES)/built $(KUBE)/bin/kubelet $(GUEST)/root.img
 	cargo test --locked $(call runner,lab/in-guest $(GUEST)) --test kubelet -- --skip comparison:: $(ARGS)

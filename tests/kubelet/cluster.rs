@@ -49,7 +49,7 @@ impl Cluster<'_> {
     pub async fn try_sh(&self, script: &str) -> Result<String, String> {
         let mut command = tokio::process::Command::new("timeout");
         command
-            .args(["600", "bash", "-euo", "pipefail", "-c", script])
+            .args(["--foreground", "420", "bash", "-euo", "pipefail", "-c", script])
             .env("KUBECONFIG", self.folder().join("kubeconfig"));
         let output = command.current_dir(&self.node.scratch).stdin(Stdio::null()).output().await.unwrap();
         let [stdout, stderr] =

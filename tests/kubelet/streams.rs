@@ -30,7 +30,7 @@ async fn attach(cluster: &Cluster<'_>) {
 
 async fn exec(cluster: &Cluster<'_>) {
     // `script` gives kubectl a terminal.
-    let on_terminal = r#"script -qec "stty rows 31 cols 97; kubectl exec -it target -c app -- sh -c 'tty; until stty size | grep 31; do sleep 0.1; done; exit 5'" /dev/null < <(sleep 600 2>&-) || echo code $?"#;
+    let on_terminal = r#"mkfifo keys; script -qec "stty rows 31 cols 97; kubectl exec -it target -c app -- sh -c 'tty; until stty size | grep 31; do sleep 0.1; done; exit 5'" /dev/null <>keys || echo code $?"#;
     let output = cluster.sh(on_terminal).await;
     for expected in ["/dev/pts/", "31 97", "code 5"] {
         assert_contains(&output, expected);
