@@ -1,11 +1,9 @@
 //! Pulling, unpacking and storing images.
 
 mod builder;
-mod commands;
+mod heavy;
 mod layers;
-mod logins;
 mod mock;
-mod registries;
 mod stacks;
 mod store;
 

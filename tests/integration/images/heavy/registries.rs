@@ -7,9 +7,9 @@ use std::time::Duration;
 use futures_util::future::try_join_all;
 use serde_json::json;
 
-use super::builder::{ARCHITECTURE, MANIFEST, file};
-use super::mock::{Mock, Reply};
-use super::*;
+use crate::images::builder::{ARCHITECTURE, MANIFEST, file};
+use crate::images::mock::{Mock, Reply};
+use crate::images::*;
 
 const IMPATIENT: &str = "[images]\nstall_timeout_seconds = 2\n";
 

@@ -1,8 +1,8 @@
 //! `hull image`.
 
-use super::builder::{file, symlink, tar};
-use super::mock::Mock;
-use super::*;
+use crate::images::builder::{file, symlink, tar};
+use crate::images::mock::Mock;
+use crate::images::*;
 
 /// Runs a script in the scratch folder, where `hull` is the executable under test.
 fn script(node: &Node, script: &str) -> String {

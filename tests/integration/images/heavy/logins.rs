@@ -5,8 +5,8 @@ use std::process::{Command, Stdio};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 
-use super::mock::{Mock, Reply};
-use super::*;
+use crate::images::mock::{Mock, Reply};
+use crate::images::*;
 
 const SECURE: &str = "localhost:5443";
 /// For the password `sesame`.

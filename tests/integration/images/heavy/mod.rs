@@ -1,0 +1,5 @@
+//! Tests that no kernel or cgroup version can affect. The slow guest leaves them out.
+
+mod commands;
+mod logins;
+mod registries;
