@@ -12,7 +12,7 @@ use tonic::transport::{Channel, Endpoint};
 
 use crate::daemon::{Paths, on_demand};
 use crate::error::{Context, Result};
-use crate::linux::files;
+
 use crate::{bail, ensure};
 
 const POLL: Duration = Duration::from_micros(500);
@@ -48,10 +48,10 @@ pub async fn on_demand(paths: &Paths) -> Result<Channel> {
     if let Ok(channel) = channel(&socket).await {
         return Ok(channel);
     }
-    files::create_private_dir(&paths.run)?;
+
     let (log_path, began) = (on_demand::log_path(&paths.run), Instant::now());
     // Commands that start together take turns, so that one starts the daemon and the others find it.
-    let _turn = File::create(paths.run.join("start.lock")).and_then(|turn| turn.lock().map(|()| turn))?;
+    let _turn = on_demand::take_turn(&paths.run)?;
     let mut daemon: Option<Child> = None;
     loop {
         if let Ok(channel) = channel(&socket).await {
@@ -61,7 +61,7 @@ pub async fn on_demand(paths: &Paths) -> Result<Channel> {
             None => daemon = Some(start(paths, File::create(&log_path)?).context(|| "start a daemon")?),
             Some(None) => {}
             // A `hull serve` that is starting holds the folders, and will answer soon.
-            Some(Some(_)) if is_claimed(&paths.run) && began.elapsed() < START_TIMEOUT => {}
+            Some(Some(_)) if on_demand::is_locked(&paths.run) && began.elapsed() < START_TIMEOUT => {}
             Some(Some(status)) => {
                 let log = fs::read_to_string(&log_path).unwrap_or_default();
                 bail!(
@@ -75,10 +75,6 @@ pub async fn on_demand(paths: &Paths) -> Result<Channel> {
         // The runtime's timers are too coarse, and nothing else is waiting to run.
         std::thread::sleep(POLL);
     }
-}
-
-fn is_claimed(folder: &Path) -> bool {
-    File::open(folder).is_ok_and(|folder| folder.try_lock_shared().is_err())
 }
 
 fn start(paths: &Paths, log: File) -> std::io::Result<Child> {

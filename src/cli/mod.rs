@@ -55,7 +55,11 @@ enum Command {
 
 /// Runs the command line, and reports any error on standard error.
 pub fn main() -> ExitCode {
-    let Cli { places, command } = Cli::parse();
+    let Cli { places, command } = match Cli::try_parse() {
+        Ok(cli) => cli,
+        // As for kubectl, a mistake in the arguments exits with 1.
+        Err(message) => return ExitCode::from(u8::from(message.print().is_err() || message.use_stderr())),
+    };
     let paths = Paths { config: places.config, root: places.root, run: places.run_dir };
     run(command, &paths).unwrap_or_else(|error| {
         eprintln!("error: {}", verbs::inert(&error.to_string()));

@@ -68,7 +68,7 @@ pub async fn serve(paths: &Paths, on_demand: bool) -> Result<()> {
     rustix::process::umask(0o022.into());
     let _marker = on_demand.then(|| on_demand::mark(&paths.run)).transpose()?;
     if !on_demand {
-        on_demand::until_gone(&paths.run).await;
+        on_demand::until_gone(&paths.run).await?;
     }
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let ((root, _root_lock), (run, _run_lock)) = (claim(&paths.root)?, claim(&paths.run)?);
@@ -107,7 +107,7 @@ pub async fn serve(paths: &Paths, on_demand: bool) -> Result<()> {
     let other_duty = async {
         match &kubelet {
             Some(kubelet) => kubelet.serve(for_kubelet).await,
-            None => on_demand::until_unwanted(&all, &standalone).await,
+            None => on_demand::until_unwanted(&all, &standalone, &run).await,
         }
     };
     tokio::select! {

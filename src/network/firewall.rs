@@ -67,12 +67,14 @@ pub enum Chain {
 pub fn base(bridge: &Bridge) -> String {
     let (name, whole, pods, services) =
         (&bridge.name, bridge.ranges.whole(), bridge.ranges.pods(), bridge.ranges.services());
-    let mut forward = vec![
+    // What still has a Service's address after translation has no endpoint. ICMP is rate-limited; a reset is not.
+    let unserved = vec![
+        format!("ip daddr {services} meta l4proto tcp reject with tcp reset"),
         format!("ip daddr {services} reject"),
-        format!(
-            r#"oifname "{name}" iifname != "{name}" ct state != {{ established, related }} ct status & dnat == 0 drop"#
-        ),
     ];
+    let mut forward = vec![format!(
+        r#"oifname "{name}" iifname != "{name}" ct state != {{ established, related }} ct status & dnat == 0 drop"#
+    )];
     if let Some(links) = bridge.unrouted_links.as_ref().filter(|links| !links.is_empty()) {
         let links = links.iter().map(u32::to_string).collect::<Vec<_>>().join(", ");
         forward.push(format!("iif {{ {links} }} oif {{ {links} }} drop"));
@@ -95,8 +97,8 @@ pub fn base(bridge: &Bridge) -> String {
         // A port bound to 127.0.0.1 is not for a neighbour who sends that address to us.
         ("arriving", "nat hook prerouting priority -100", jumps("ip daddr != 127.0.0.0/8 ")),
         ("local", "nat hook output priority -100", jumps("")),
-        ("unserved", "filter hook output priority 0", vec![format!("ip daddr {services} reject")]),
-        ("passing", "filter hook forward priority 0", forward),
+        ("unserved", "filter hook output priority 0", unserved.clone()),
+        ("passing", "filter hook forward priority 0", [unserved, forward].concat()),
         ("leaving", "nat hook postrouting priority 100", masquerade),
     ];
     let mut script = format!("add table ip {name}\nadd chain ip {name} host_ports\nadd chain ip {name} services\n");

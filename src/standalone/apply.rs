@@ -59,6 +59,8 @@ pub fn apply(
         report.add(document, findings);
         outcomes.extend(outcome);
     }
+    // Now, so that no pod finds a claim from its own file unbound.
+    controllers::bind_claims(objects);
     report.verdict().map(|()| outcomes)
 }
 

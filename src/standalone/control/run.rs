@@ -185,7 +185,10 @@ impl Run {
 
     async fn observe(&mut self, Change { kind, object, is_gone, .. }: Change) {
         if kind == Kind::Event {
-            return self.observe_warning(&object).await;
+            if object["type"] == "Warning" {
+                self.observe_warning(&object).await;
+            }
+            return;
         }
         if (is_gone || object.is_finished()) && self.pending.remove(object.uid()) && kind == Kind::Job {
             let code = self.exit_codes.entry(object.uid().into()).or_default();

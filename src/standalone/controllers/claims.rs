@@ -18,13 +18,16 @@ pub fn has_own_folder(claim: &Value) -> bool {
     claim["spec"]["volumeName"] == own_volume_name(claim)
 }
 
+pub fn bind_claims(objects: &mut Objects) {
+    objects.list(CLAIM, None).iter().filter(|claim| !claim.is_deleting()).for_each(|claim| bind(objects, claim));
+}
+
 /// Returns the uids of the claims that are gone and whose folders should follow.
 pub fn reconcile(objects: &mut Objects) -> Vec<String> {
     let mut freed = Vec::new();
-    for claim in objects.list(CLAIM, None) {
-        if !claim.is_deleting() {
-            bind(objects, &claim);
-        } else if !objects.list(Kind::Pod, Some(claim.namespace())).iter().any(|pod| uses(pod, &claim)) {
+    bind_claims(objects);
+    for claim in objects.list(CLAIM, None).into_iter().filter(|claim| claim.is_deleting()) {
+        if !objects.list(Kind::Pod, Some(claim.namespace())).iter().any(|pod| uses(pod, &claim)) {
             objects.remove(&claim);
             freed.extend(has_own_folder(&claim).then(|| claim.uid().to_owned()));
         }

@@ -29,7 +29,9 @@ pub fn reconcile(pass: &mut Pass, cron: &Object) {
     if let Some(time) =
         due_time(pass, cron, last_run).filter(|_| active.is_empty() || spec["concurrencyPolicy"] != "Forbid")
     {
-        let name = format!("{}-{}", cron.name(), time.as_second() / 60);
+        // Named by the minute, unless an `@every` schedule is finer than that.
+        let unit = if spec["schedule"].text().contains("@every") { 1 } else { 60 };
+        let name = format!("{}-{}", cron.name(), time.as_second() / unit);
         if pass.objects.get(Kind::Job, cron.namespace(), &name).is_none() {
             active.extract_if(.., |_| spec["concurrencyPolicy"] == "Replace").for_each(|job| pass.delete(cron, &job));
             let mut job = from_template(Kind::Job, cron, &name, &spec["jobTemplate"]);

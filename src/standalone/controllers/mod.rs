@@ -20,7 +20,7 @@ use std::time::{Duration, Instant};
 use jiff::Timestamp;
 use tracing::warn;
 
-pub use self::claims::has_own_folder;
+pub use self::claims::{bind_claims, has_own_folder};
 pub use self::deployment::{CHANGE_CAUSE, REVISION, TEMPLATE_HASH};
 pub use self::job::{give_job_its_selector, is_uncounted};
 use self::pass::Pass;

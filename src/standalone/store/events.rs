@@ -70,8 +70,8 @@ impl Events {
         self.recent.push_back(event);
     }
 
-    pub fn newest(&self) -> Option<Object> {
-        self.recent.back().map(Event::to_object)
+    pub fn newest(&self, count: usize) -> impl Iterator<Item = Object> {
+        self.recent.iter().skip(self.recent.len().saturating_sub(count)).map(Event::to_object)
     }
 
     pub fn list(&self, namespace: Option<&str>) -> Vec<Object> {

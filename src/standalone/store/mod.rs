@@ -23,7 +23,7 @@ pub const PERMANENT_NAMESPACES: [&str; 2] = ["default", "kube-system"];
 /// A watcher that falls this far behind is dropped.
 const BACKLOG: usize = 100_000;
 
-/// One object's change in one transaction. Warning events are announced as additions too.
+/// One object's change in one transaction. Events are announced as additions too.
 #[derive(Clone)]
 pub struct Change {
     pub kind: Kind,
@@ -137,9 +137,15 @@ impl Store {
 
     fn announce(&self, inner: &mut Inner) {
         let objects = &mut inner.objects;
-        let warnings =
-            objects.warnings.drain(..).map(|object| Change { kind: Kind::Event, object, old: None, is_gone: false });
-        let mut changes: Vec<Change> = warnings.collect();
+        let is_watched = inner.watchers.iter().any(|(kinds, _)| kinds.contains(&Kind::Event));
+        let count = std::mem::take(&mut objects.new_events);
+        let events = objects.events.newest(if is_watched { count } else { 0 }).map(|object| Change {
+            kind: Kind::Event,
+            object,
+            old: None,
+            is_gone: false,
+        });
+        let mut changes: Vec<Change> = events.collect();
         for (key, old) in std::mem::take(&mut objects.before) {
             let (kind, new) = (key.0, objects.entries.get(&key).map(|entry| entry.object.clone()));
             let mut old = old.map(|entry| entry.object);

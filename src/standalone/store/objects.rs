@@ -40,8 +40,8 @@ pub struct Objects {
     /// What each key that the open transaction touched held before it.
     pub(super) before: BTreeMap<Key, Option<Entry>>,
     pub(super) events: Events,
-    /// Warnings that the open transaction recorded.
-    pub(super) warnings: Vec<Object>,
+    /// How many events the open transaction recorded.
+    pub(super) new_events: usize,
 }
 
 impl Objects {
@@ -174,12 +174,16 @@ impl Objects {
     }
 
     pub fn note(&mut self, about: &Value, reason: &'static str, message: impl ToString) {
-        self.events.record(about, Severity::Normal, reason, message.to_string());
+        self.record(about, Severity::Normal, reason, message.to_string());
     }
 
     pub fn warn(&mut self, about: &Value, reason: &'static str, message: impl ToString) {
-        self.events.record(about, Severity::Warning, reason, message.to_string());
-        self.warnings.extend(self.events.newest());
+        self.record(about, Severity::Warning, reason, message.to_string());
+    }
+
+    fn record(&mut self, about: &Value, severity: Severity, reason: &'static str, message: String) {
+        self.events.record(about, severity, reason, message);
+        self.new_events += 1;
     }
 
     fn put(&mut self, mut object: Value, applied: Option<Object>, life: Life) -> Object {
