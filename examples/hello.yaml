@@ -1,5 +1,7 @@
 # Two containers that share localhost and a volume. `make run` runs this.
 # The `host` image is this machine's own programs under a clean root, so nothing is downloaded.
+# Prints: [client] the server sent: hello over localhost
+# Prints: [server] the client wrote: hello through the volume
 apiVersion: v1
 kind: Pod
 metadata: {name: hello}

@@ -2,6 +2,7 @@
 
 mod cgroups;
 mod cni;
+mod cni_protocol;
 mod containers;
 mod daemon;
 mod execs;
@@ -14,6 +15,7 @@ mod mounts;
 mod recovery;
 mod sandboxes;
 mod security;
+mod standalone;
 mod streaming;
 #[path = "../support/mod.rs"]
 mod support;
