@@ -30,8 +30,9 @@ fn overlay_view(running: &File) -> io::Result<OwnedFd> {
         return Err(io::ErrorKind::NotFound.into());
     };
     let folder = Root::open(folder)?;
-    // An overlay with no upper layer needs two lower ones; any folder on another filesystem serves.
-    let layers = format!("lowerdir={}:/sys/fs", descriptor_path(&folder).display());
+    // An overlay with no upper layer needs two lower ones; a folder on another filesystem serves,
+    // but not on procfs or sysfs, which refuse to be stacked.
+    let layers = format!("lowerdir={}:/dev", descriptor_path(&folder).display());
     let view = Mount::new("overlay", &[layers.as_str(), "xino=off"], READ_ONLY)?;
     let file = File::from(rustix::fs::openat(&view, name, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?);
     // An upgrade may have put another version at the path.
