@@ -16,7 +16,7 @@ use super::manifest::Configuration;
 use super::reference::{Reference, Version};
 use crate::error::{Kind, Result};
 use crate::linux::files::{self, Flush};
-use crate::{ensure, error};
+use crate::{ensure, error, fault};
 
 const FORMAT: u32 = 1;
 
@@ -181,6 +181,7 @@ impl Catalog {
             self.save(&image)?;
         }
         let (image, renamed) = self.publish(image);
+        fault::point("image.recorded")?;
         renamed.iter().try_for_each(|other| self.save(other))?;
         Ok(image)
     }

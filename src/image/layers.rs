@@ -23,7 +23,7 @@ use super::work::{self, FILES, Scratch};
 use crate::error::{Context, Result};
 use crate::linux::confined::Root;
 use crate::linux::files::{self, Usage};
-use crate::{ensure, error};
+use crate::{ensure, error, fault};
 
 const FORMAT: u32 = 1;
 const RECORD: &str = "layer.json";
@@ -175,16 +175,20 @@ impl Layers {
         if holds.iter().all(|hold| hold.layer.is_stored()) {
             return Ok(Lease(holds));
         }
+        fault::point("image.staged")?;
         let folder = File::open(&self.folder)?;
         rustix::fs::syncfs(&folder).context(|| "flush the layers")?;
+        fault::point("image.flushed")?;
         for Hold { layer, .. } in &holds {
             let mut staged = layer.staged.lock();
             let Some(scratch) = &*staged else { continue };
             self.evict(&layer.folder)?;
             fs::rename(scratch.path(), &layer.folder).context(|| format!("store {}", layer.folder.display()))?;
             *staged = None;
+            fault::point("image.layer-stored")?;
         }
         folder.sync_all().context(|| "flush the layers")?;
+        fault::point("image.stored")?;
         Ok(Lease(holds))
     }
 

@@ -30,4 +30,4 @@ pub use layers::Lease;
 pub use progress::Progress;
 pub use reference::Reference;
 pub use settings::{Policy, Settings};
-pub use store::Store;
+pub use store::{PullCounts, Store};

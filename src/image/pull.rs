@@ -251,7 +251,10 @@ impl Store {
         progress: Option<Progress>,
     ) -> Result<Arc<Image>> {
         let name: Reference = reference.parse()?;
-        self.pull_named(&name, auth, progress.unwrap_or_default()).await.context(|| format!("pull {name}"))
+        let pulled = self.pull_named(&name, auth, progress.unwrap_or_default()).await;
+        let mut counts = self.pulls.lock();
+        *if pulled.is_ok() { &mut counts.succeeded } else { &mut counts.failed } += 1;
+        pulled.context(|| format!("pull {name}"))
     }
 
     async fn pull_named(

@@ -67,7 +67,7 @@ pub fn canonical_host(address: &str) -> String {
 }
 
 fn names_host(first: &str) -> bool {
-    first == "localhost" || first.contains(['.', ':']) || first.bytes().any(|byte| byte.is_ascii_uppercase())
+    first == "localhost" || first.contains(['.', ':'])
 }
 
 pub fn is_host(host: &str) -> bool {
@@ -138,5 +138,23 @@ mod tests {
         for bad in ["", "App", "a/../b", "../b", "a//b", "a:", "a:-b", "a@sha256:0", "a b", "a?b", "a.b:x/c", "a..b"] {
             assert!(bad.parse::<Reference>().is_err(), "{bad}");
         }
+    }
+
+    #[test]
+    fn any_accepted_name_reads_back_the_same_and_is_safe_in_a_url() {
+        use proptest::test_runner::{Config, RngAlgorithm, TestRng, TestRunner};
+        let config = Config { cases: 20_000, failure_persistence: None, ..Config::default() };
+        let mut runner = TestRunner::new_with_rng(config, TestRng::deterministic_rng(RngAlgorithm::ChaCha));
+        let names = "([a-cA1]{1,3}|[./:]|[-_@%?#\\[\\] é]|localhost|\\.\\.|:5000/){1,7}";
+        let checked = runner.run(&names, |text| {
+            if let Ok(name) = text.parse::<Reference>() {
+                assert_eq!(name.to_string().parse::<Reference>().unwrap(), name);
+                let path = format!("/v2/{}/manifests/{}", name.repository, name.version);
+                let url = reqwest::Url::parse(&format!("https://{}{path}", name.host)).unwrap();
+                assert_eq!((url.path(), url.username(), url.query()), (&*path, "", None));
+            }
+            Ok(())
+        });
+        checked.unwrap();
     }
 }

@@ -15,6 +15,13 @@ use crate::error::{Context, Result};
 use crate::linux::files::{self, Usage};
 use crate::task::blocking;
 
+/// Since the store was opened. A cancelled pull is neither.
+#[derive(Clone, Copy, Default)]
+pub struct PullCounts {
+    pub succeeded: u64,
+    pub failed: u64,
+}
+
 pub struct Store {
     folder: PathBuf,
     pub(super) policy: Policy,
@@ -23,6 +30,7 @@ pub struct Store {
     pub(super) layers: Layers,
     pub(super) catalog: Catalog,
     pub(super) fetches: Fetches,
+    pub(super) pulls: Mutex<PullCounts>,
 }
 
 impl Store {
@@ -34,7 +42,7 @@ impl Store {
         let layers = Layers::open(&folder)?;
         let catalog = Catalog::open(&folder, &layers, pinned_names)?;
         let (registries, clients, fetches) = (Mutex::new(registries), Arc::default(), Fetches::default());
-        Ok(Arc::new(Self { folder, policy, registries, clients, layers, catalog, fetches }))
+        Ok(Arc::new(Self { folder, policy, registries, clients, layers, catalog, fetches, pulls: Mutex::default() }))
     }
 
     pub fn folder(&self) -> &Path {
@@ -91,5 +99,9 @@ impl Store {
 
     pub fn usage(&self) -> Usage {
         self.layers.usage()
+    }
+
+    pub fn pull_counts(&self) -> PullCounts {
+        *self.pulls.lock()
     }
 }

@@ -154,3 +154,53 @@ async fn write(sink: impl AsyncWrite + Unpin, mut outgoing: mpsc::Receiver<Outgo
     sink.shutdown().await?;
     std::future::pending().await
 }
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+    use proptest::test_runner::{Config, RngAlgorithm, TestRng, TestRunner};
+
+    use super::*;
+
+    fn frame(kind: u32, flags: u8, body: &[u8]) -> Vec<u8> {
+        [&kind.to_be_bytes()[..], &(u32::from(flags) << 24 | body.len() as u32).to_be_bytes(), body].concat()
+    }
+
+    /// What stream 1 receives, when `frames` follow its opening and arrive `step` bytes at a time.
+    async fn received(frames: &[u8], step: usize) -> Vec<u8> {
+        let mut headers = flate2::write::ZlibEncoder::new(vec![0, 0, 0, 1, 0, 0, 0, 0, 0, 0], Default::default());
+        headers.write_all(&[0; 4]).and_then(|()| headers.flush()).unwrap();
+        let input = [&frame(SYN_STREAM, 0, headers.get_ref()), frames].concat();
+        let ((outbox, _outgoing), (opened, mut streams)) = (mpsc::channel(64), mpsc::channel(64));
+        let reader = Reader { outbox, opened, inlets: HashMap::new(), decoder: headers::Decoder::new() };
+        let collect = async {
+            let (mut stream, mut data) = (streams.recv().await.unwrap(), Vec::new());
+            while let Some(bytes) = stream.channel.input.next().await {
+                data.extend(bytes);
+            }
+            data
+        };
+        let pieces = input.chunks(step).map(std::io::Result::Ok);
+        tokio::join!(reader.run(tokio_util::io::StreamReader::new(futures_util::stream::iter(pieces))), collect).1
+    }
+
+    #[test]
+    fn data_arrives_whole_however_it_is_split_and_whatever_follows_it() {
+        let config = Config { cases: 1000, failure_persistence: None, ..Config::default() };
+        let mut runner = TestRunner::new_with_rng(config, TestRng::deterministic_rng(RngAlgorithm::ChaCha));
+        let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+        let kinds = prop_oneof![0..6u32, CONTROL..CONTROL + 10, any::<u32>()];
+        let noise = vec((kinds, 0..3u8, vec(prop_oneof![0..4u8, any::<u8>()], 0..24)), 0..8);
+        let checked = runner.run(&(vec(vec(any::<u8>(), 0..200), 0..12), noise, 1..40usize), |(data, noise, step)| {
+            let sound = data.iter().map(|piece| frame(1, 0, piece)).chain([frame(1, FIN, &[])]);
+            let frames: Vec<u8> =
+                sound.chain(noise.iter().map(|(kind, flags, body)| frame(*kind, *flags, body))).flatten().collect();
+            prop_assert_eq!(runtime.block_on(received(&frames, step)), data.concat());
+            Ok(())
+        });
+        checked.unwrap();
+    }
+}
