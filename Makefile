@@ -10,9 +10,9 @@ AS_ROOT := $(if $(filter 0,$(shell id -u)),env,sudo -E env PATH=$(PATH))
 BUILT := $(or $(CARGO_TARGET_DIR),target)/$(shell rustc --print host-tuple)
 # Cargo builds as the user, and hands what it built to this command.
 runner = --config 'target."cfg(unix)".runner="$(AS_ROOT) $(1)"'
-SHELL_SCRIPTS = $(shell grep -ls '^\#!/usr/bin/env bash' lab/* .ci/*)
+SHELL_SCRIPTS = $(shell grep -ls '^\#!/usr/bin/env bash' lab/* .ci/* packaging/*) packaging/postinst packaging/prerm
 
-.PHONY: run test test-kubelet test-kubelet-guest test-guest bench lint vendor packages-run packages-test
+.PHONY: run test test-kubelet test-kubelet-guest test-guest bench deb lint vendor packages-run packages-test
 
 run:
 	lab/install build node
@@ -37,6 +37,11 @@ test-guest: $(HULL_TEST_IMAGES)/debian.txt $(GUEST)/root.img
 bench: $(HULL_TEST_IMAGES)/bench-built
 	cargo build --locked --release
 	cargo bench --locked $(call runner,lab/bench $(BUILT)/release/hull $(HULL_TEST_IMAGES)) -- $(ARGS)
+
+deb:
+	lab/install build
+	cargo build --locked --release
+	packaging/deb $(BUILT)/release/hull target/deb
 
 lint: $(LAB)/python/bin/mypy
 	lab/install build lint

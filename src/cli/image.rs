@@ -1,6 +1,6 @@
 //! `hull image`.
 
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, IsTerminal};
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 use std::pin::Pin;
@@ -14,6 +14,7 @@ use tokio_util::io::ReaderStream;
 use tonic::transport::Channel;
 
 use super::pull::{pull, refusal};
+use super::verbs::{Table, line, out, row};
 use crate::error::{Context, Result};
 use crate::proto::hull::images::v1::images_client::ImagesClient;
 use crate::proto::hull::images::v1::{ImageSummary, ImportRequest, PinRequest, RemoveRequest};
@@ -82,11 +83,11 @@ pub async fn run(command: Command, daemon: Channel) -> Result<()> {
         Command::Pull { image, pin, quiet } => {
             let id = pull(daemon, &image, quiet).await?.id;
             set_pinned(client, pin.then(|| id.clone()), true).await?;
-            print([id])
+            line(id)
         }
         Command::Ls { quiet } => {
             let images = client.list(Empty {}).await.map_err(refusal)?.into_inner().images;
-            print(if quiet { images.into_iter().map(|image| image.id).collect() } else { table(&images) })
+            if quiet { images.iter().try_for_each(|image| line(&image.id)) } else { out(table(&images)) }
         }
         Command::Rm { images, force } => remove(client, images, force).await,
         Command::Prune => report("removed", &client.prune(Empty {}).await.map_err(refusal)?.into_inner().images),
@@ -159,29 +160,17 @@ fn short_id(image: &ImageSummary) -> String {
 }
 
 fn report(verb: &str, images: &[ImageSummary]) -> Result<()> {
-    print(images.iter().map(|image| format!("{verb} {} {}", short_id(image), names(image).join(" "))))
+    images.iter().try_for_each(|image| line(format!("{verb} {} {}", short_id(image), names(image).join(" "))))
 }
 
-fn table(images: &[ImageSummary]) -> Vec<String> {
+fn table(images: &[ImageSummary]) -> String {
     let mut rows = Vec::new();
     for image in images {
         let states = [(image.pinned, "pinned"), (image.in_use, "in use")];
         let state = states.iter().filter_map(|(holds, word)| holds.then_some(*word)).collect::<Vec<_>>().join(", ");
-        let row = |name: &str| [name.to_owned(), short_id(image), DecimalBytes(image.size).to_string(), state.clone()];
-        rows.extend(names(image).into_iter().map(row));
+        let (id, size) = (short_id(image), DecimalBytes(image.size).to_string());
+        rows.extend(names(image).into_iter().map(|name| row([name, &id, &size, &state])));
     }
     rows.sort();
-    rows.insert(0, ["NAME", "ID", "SIZE", "STATE"].map(str::to_owned));
-    let width = rows.iter().map(|[name, ..]| name.len()).max().unwrap_or(0);
-    rows.iter()
-        .map(|[name, id, size, state]| format!("{name:width$}   {id:12}   {size:9}   {state}").trim_end().into())
-        .collect()
-}
-
-/// A reader that leaves early, such as `head`, is no error.
-fn print(lines: impl IntoIterator<Item = String>) -> Result<()> {
-    match lines.into_iter().try_for_each(|line| writeln!(io::stdout(), "{line}")) {
-        Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => Err(cause.into()),
-        _ => Ok(()),
-    }
+    Table::default().render([row(["NAME", "ID", "SIZE", "STATE"])].into_iter().chain(rows))
 }

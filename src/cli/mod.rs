@@ -1,7 +1,9 @@
 //! Arguments and printing.
 
 pub mod connect;
+mod doctor;
 mod image;
+mod inspect;
 mod login;
 mod pull;
 mod verbs;
@@ -9,7 +11,7 @@ mod verbs;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, Parser, Subcommand};
 
 use crate::daemon::{self, Paths};
 use crate::error::Result;
@@ -51,6 +53,17 @@ enum Command {
     /// Pull, import, list and remove images
     #[command(subcommand)]
     Image(image::Command),
+    /// Show what a pod is made of: its processes, namespaces, budget and mounts
+    Inspect(inspect::Inspect),
+    /// Check this machine, and say how to mend what is wrong
+    Doctor,
+    /// Print the settings, with every default filled in
+    Config,
+    /// Print a shell's completions for hull
+    Completion { shell: clap_complete::Shell },
+    /// Write the manual pages into a folder
+    #[command(hide = true)]
+    Manual { folder: PathBuf },
 }
 
 /// Runs the command line, and reports any error on standard error.
@@ -77,6 +90,18 @@ fn run(command: Command, paths: &Paths) -> Result<ExitCode> {
             Command::Serve { on_demand } => {
                 tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init();
                 daemon::serve(paths, on_demand).await.map(|()| ExitCode::SUCCESS)
+            }
+            Command::Inspect(inspect) => inspect.run(connect::running(paths).await?).await.map(|()| ExitCode::SUCCESS),
+            Command::Doctor => doctor::run(paths).await,
+            Command::Config => verbs::out(toml::to_string(&daemon::Config::load(paths.config.as_deref())?)?)
+                .map(|()| ExitCode::SUCCESS),
+            Command::Completion { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Cli::command(), "hull", &mut script);
+                verbs::out(script).map(|()| ExitCode::SUCCESS)
+            }
+            Command::Manual { folder } => {
+                Ok(clap_mangen::generate_to(Cli::command(), folder).map(|()| ExitCode::SUCCESS)?)
             }
             Command::Image(command) => {
                 image::run(command, connect::on_demand(paths).await?).await.map(|()| ExitCode::SUCCESS)

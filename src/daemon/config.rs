@@ -25,6 +25,7 @@ pub struct Config {
     pub cni: network::CniSettings,
     pub network: network::Settings,
     pub standalone: standalone::Settings,
+    pub metrics: super::metrics::Settings,
     pub images: image::Policy,
     pub registry: image::Settings,
 }

@@ -2,6 +2,7 @@
 
 mod authority;
 mod config;
+mod metrics;
 pub mod on_demand;
 mod sockets;
 
@@ -78,6 +79,7 @@ pub async fn serve(paths: &Paths, on_demand: bool) -> Result<()> {
     let runtime =
         Runtime::open(&root, &run, config.runtime.clone(), config.handler.clone(), images.clone(), network).await?;
     let streams = streaming::Server::bind(config.streaming.address).await?;
+    metrics::serve(&config.metrics, runtime.clone()).await?;
     config::reload_registries(paths.config.clone(), images.clone());
 
     let duty =

@@ -9,7 +9,9 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
+use futures_util::TryFutureExt;
 use hyper::server::conn::http2;
+use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use hyper_util::service::TowerToHyperService;
 use tokio::net::UnixListener;
@@ -17,6 +19,7 @@ use tokio_util::task::TaskTracker;
 use tonic::service::Routes;
 
 use super::authority;
+use super::metrics::Timer;
 use crate::error::{Context, Result};
 use crate::linux::{files, message};
 
@@ -62,7 +65,11 @@ impl Listener {
     }
 
     pub async fn serve(&self, routes: Routes) {
-        let service = TowerToHyperService::new(routes.prepare());
+        let routes = TowerToHyperService::new(routes.prepare());
+        let service = service_fn(move |request: hyper::Request<hyper::body::Incoming>| {
+            let timer = Timer::start(request.uri().path());
+            routes.call(request).inspect_ok(|response| timer.into_iter().for_each(|timer| timer.finish(response)))
+        });
         let mut builder = http2::Builder::new(TokioExecutor::new());
         builder.max_concurrent_streams(MAX_CALLS);
         loop {

@@ -12,6 +12,7 @@ mod handlers;
 mod images;
 mod logs;
 mod mounts;
+mod operations;
 mod recovery;
 mod sandboxes;
 mod security;

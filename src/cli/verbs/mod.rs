@@ -24,7 +24,7 @@ use std::process::ExitCode;
 use clap::Subcommand;
 
 use self::client::Client;
-pub use self::print::inert;
+pub use self::print::{Table, inert, line, out, row};
 use crate::daemon::Paths;
 use crate::error::Result;
 
