@@ -30,6 +30,7 @@ pub fn reconcile(pass: &mut Pass, set: &Object) {
     if (kept.len() as i64) < wanted && (surges || pods.is_empty()) {
         let mut pod = pass.new_pod(set, &format!("{}-", set.name()));
         pod["metadata"]["labels"][revisions::LABEL] = revision.as_str().into();
+        pod["metadata"]["labels"]["pod-template-generation"] = set["metadata"]["generation"].plain().into();
         pass.create(set, pod);
     }
 

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::pass::{Census, Pass, from_template, nonzero, share};
 use crate::standalone::kinds::Kind;
-use crate::standalone::object::{Json, Object, after, condition, fingerprint, now};
+use crate::standalone::object::{Json, Object, after, condition, fingerprint, merge, now};
 
 pub const REVISION: &str = "deployment.kubernetes.io/revision";
 pub const CHANGE_CAUSE: &str = "kubernetes.io/change-cause";
@@ -111,7 +111,7 @@ fn promote(
     }
     Some(pass.objects.edit(&set, |set| {
         set["metadata"]["annotations"][REVISION] = number.to_string().into();
-        set["spec"]["minReadySeconds"] = spec["minReadySeconds"].int().into();
+        merge(&mut set["spec"], &json!({"minReadySeconds": spec["minReadySeconds"]}));
         if !same_cause {
             set["metadata"]["annotations"][CHANGE_CAUSE] = cause.into();
         }

@@ -96,11 +96,13 @@ fn fill_strategy(strategy: &mut Value, rolling: Value) {
     }
 }
 
+/// These apply to Jobs, but not to a CronJob's template.
 pub fn fill_job(spec: &mut Value) {
     if spec["parallelism"].is_null() {
         set_default(spec, "completions", 1.into());
     }
-    set_default(spec, "parallelism", 1.into());
+    let fixed = json!({"parallelism": 1, "completionMode": "NonIndexed", "backoffLimit": 6, "suspend": false});
+    fixed.entries().iter().for_each(|(key, default)| set_default(spec, key, default.clone()));
     let replace_when = if spec["podFailurePolicy"].is_set() { "Failed" } else { "TerminatingOrFailed" };
     set_default(spec, "podReplacementPolicy", replace_when.into());
 }

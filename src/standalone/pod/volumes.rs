@@ -24,7 +24,7 @@ const SET_GROUP: u32 = 0o2000;
 enum Source {
     Disk,
     Memory(i64),
-    /// Secrets are held in memory only.
+    /// As under a kubelet, only a ConfigMap's files are on disk.
     Files {
         payload: Payload,
         in_memory: bool,
@@ -67,10 +67,7 @@ fn plan_one(
     let (name, claimed) = (volume["name"].plain(), &volume["persistentVolumeClaim"]);
     let on_host = |host: &Value| (PathBuf::from(host["path"].text()), Source::Host { kind: host["type"].plain() });
     let (path, source) = if let Some(payload) = Payload::of(objects, pod, volume)? {
-        (
-            folder.volume(&name),
-            Source::Files { payload, in_memory: volume["secret"].is_set() || volume["projected"].is_set() },
-        )
+        (folder.volume(&name), Source::Files { payload, in_memory: volume["configMap"].is_null() })
     } else if volume["hostPath"].is_set() {
         on_host(&volume["hostPath"])
     } else if claimed.is_set() {
