@@ -146,13 +146,14 @@ pub fn yaml(value: &Value) -> Result<String> {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
 
     use super::*;
     use crate::proto::hull::control::v1::File;
     use crate::standalone::manifest::{self, Report};
 
     proptest! {
-        #![proptest_config(ProptestConfig { cases: 2000, failure_persistence: None, ..ProptestConfig::default() })]
+        #![proptest_config(ProptestConfig { cases: 2000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
         #[test]
         fn printed_yaml_reads_back_the_same(text in "(?s).{0,12}|[-+0-9_.exob:]{1,6}|[a \n\t\r#:\"'-]{1,8}|[yYnN~]|on|off|null|<<") {

@@ -112,7 +112,7 @@ impl Document {
             line.filter(|_| !self.file.is_empty()).map_or(self.file.clone(), |line| format!("{}:{line}", self.file));
         let subject = match (self.object["kind"].text(), self.object.name()) {
             (kind, "") => kind.to_owned(),
-            (kind, name) => format!("{kind} {name:?}"),
+            (kind, name) => format!("{kind} {name:?}").trim_start().to_owned(),
         };
         [place, subject, path.to_owned()].into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(": ")
     }

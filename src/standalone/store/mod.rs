@@ -18,6 +18,7 @@ pub use self::objects::{Life, Objects};
 use super::kinds::Kind;
 use super::object::{Json, Object};
 use crate::error::{Context, Result};
+use crate::fault;
 
 pub const PERMANENT_NAMESPACES: [&str; 2] = ["default", "kube-system"];
 /// A watcher that falls this far behind is dropped.
@@ -94,10 +95,15 @@ impl Store {
     pub fn commit<T>(&self, work: impl FnOnce(&mut Objects) -> Result<T>) -> Result<T> {
         let mut inner = self.inner.lock();
         let outcome = work(&mut inner.objects).and_then(|outcome| Ok((outcome, inner.record()?)));
-        let (outcome, wrote) = outcome.inspect_err(|_| inner.objects.roll_back())?;
+        if outcome.is_err() {
+            inner.objects.roll_back();
+        }
+        // Even then the revision has moved on, and somebody may be waiting for it.
         self.announce(&mut inner);
         drop(inner);
+        let (outcome, wrote) = outcome?;
         if wrote {
+            fault::point("objects.written")?;
             self.flush()?;
         }
         Ok(outcome)
@@ -180,7 +186,8 @@ impl Inner {
         if records.is_empty() {
             return Ok(false);
         }
-        let written = self.journal.write(records, || entries.values().filter(durable).map(put).collect());
+        let everything = || entries.values().filter(durable).map(put).collect();
+        let written = fault::point("objects.changed").and_then(|()| self.journal.write(records, everything));
         self.journal_is_failing = written.is_err();
         written.map(|()| true)
     }

@@ -1,6 +1,6 @@
 //! Every example does what its first lines say.
 
-use super::*;
+use crate::standalone::*;
 
 #[test]
 fn each_example_prints_what_it_promises() {

@@ -1,18 +1,19 @@
 //! Manifests on one machine, driven through the `hull` command.
 
-mod examples;
-mod pods;
-mod recovery;
+mod isolation;
+mod network;
 mod run;
 mod volumes;
 
 /// Nothing in these depends on the kernel's version or on the cgroup driver.
 #[path = "."]
 mod heavy {
+    mod examples;
     mod input;
     mod jobs;
-    mod network;
+    mod pods;
     mod probes;
+    mod recovery;
     mod services;
     mod static_pods;
     mod verbs;

@@ -3,7 +3,7 @@
 use hickory_proto::op::Message;
 use hickory_proto::rr::{RData, Record, rdata::A};
 
-use crate::standalone::*;
+use super::*;
 
 const SERVE: &str = "trap exit TERM; hostname > /tmp/index.html; httpd -p 80 -h /tmp; sleep 999 & wait";
 

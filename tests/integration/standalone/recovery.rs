@@ -1,6 +1,6 @@
 //! Objects and pods across restarts of the daemon, and of the machine.
 
-use super::*;
+use crate::standalone::*;
 
 #[test]
 fn pods_run_on_through_a_restart_and_an_exit_meanwhile_is_seen() {
@@ -97,5 +97,21 @@ fn the_kubelet_sees_no_standalone_pod_and_cannot_collect_an_applied_image() {
         let mut images = v1::image_service_client::ImageServiceClient::new(node.kubelet_channel());
         let listed = images.list_images(v1::ListImagesRequest::default()).await.unwrap().into_inner().images;
         assert!(listed.iter().any(|image| image.id == id && image.pinned));
+    });
+}
+
+#[test]
+fn an_apply_that_is_cut_short_stores_all_of_its_objects_or_none() {
+    standalone(async |node| {
+        apply(object("ConfigMap", "earlier", ""));
+        let manifest = object("ConfigMap", "a", "") + &object("Secret", "b", "") + &object("ConfigMap", "c", "");
+        for (point, action, stored) in
+            [("objects.changed", "error", 1), ("objects.changed", "kill", 1), ("objects.written", "kill", 4)]
+        {
+            fs::write(format!("{}/{point}", Node::FAULTS), action).unwrap();
+            fails("apply -f -", &manifest);
+            node.restart().await;
+            assert_eq!(list("cm,secrets").len(), stored, "{action} at {point}");
+        }
     });
 }
