@@ -4,7 +4,7 @@
 
 use procfs::net::DeviceStatus;
 
-use crate::linux::cgroup::{Cgroup, DiskIo, Memory, Throttling};
+use crate::linux::cgroup::{Cgroup, DiskIo, Memory, Pressure, Stall, Throttling};
 use crate::linux::now;
 use crate::proto::v1;
 use crate::runtime::{Container, Sandbox};
@@ -20,6 +20,8 @@ struct Sample {
     memory: Option<Memory>,
     memory_limit: Option<i64>,
     oom_kills: Option<u64>,
+    /// Of CPU, memory and I/O.
+    pressure: [Option<Pressure>; 3],
     processes: u64,
     threads: Option<u64>,
     limits: v1::LinuxContainerResources,
@@ -32,6 +34,10 @@ type Family<T> = (&'static str, &'static str, fn(&T) -> Option<u64>);
 
 fn positive(value: i64) -> Option<u64> {
     u64::try_from(value).ok().filter(|value| *value > 0)
+}
+
+fn seconds(stall: Stall) -> Option<u64> {
+    Some(stall.total_nanoseconds / SECOND)
 }
 
 const OF_CGROUP: &[Family<Sample>] = &[
@@ -51,6 +57,14 @@ const OF_CGROUP: &[Family<Sample>] = &[
     ("memory_cache", "File cache, in bytes.", |s| Some(s.memory?.cache)),
     ("memory_mapped_file", "Mapped files, in bytes.", |s| Some(s.memory?.mapped_file)),
     ("memory_swap", "Swap used, in bytes.", |s| Some(s.memory?.swap.unwrap_or(0))),
+    ("memory_total_active_file_bytes", "File cache in recent use.", |s| Some(s.memory?.active_file)),
+    ("memory_total_inactive_file_bytes", "File cache not in recent use.", |s| Some(s.memory?.inactive_file)),
+    ("pressure_cpu_waiting_seconds_total", "Time in which some task waited for CPU.", |s| seconds(s.pressure[0]?.some)),
+    ("pressure_cpu_stalled_seconds_total", "Time in which all waited for CPU.", |s| seconds(s.pressure[0]?.full)),
+    ("pressure_memory_waiting_seconds_total", "Time in which some waited for memory.", |s| seconds(s.pressure[1]?.some)),
+    ("pressure_memory_stalled_seconds_total", "Time in which all waited for memory.", |s| seconds(s.pressure[1]?.full)),
+    ("pressure_io_waiting_seconds_total", "Time in which some task waited for I/O.", |s| seconds(s.pressure[2]?.some)),
+    ("pressure_io_stalled_seconds_total", "Time in which all waited for I/O.", |s| seconds(s.pressure[2]?.full)),
     ("oom_events_total", "Processes ended by the OOM killer.", |s| s.oom_kills),
     ("processes", "Processes running.", |s| Some(s.processes)),
     ("threads", "Threads running.", |s| s.threads),
@@ -116,6 +130,7 @@ fn of_cgroup(cgroup: &Cgroup, container: Option<&Container>, labels: &[String]) 
         memory: cgroup.memory(),
         memory_limit: cgroup.memory_limit(),
         oom_kills: cgroup.oom_kills(),
+        pressure: ["cpu", "memory", "io"].map(|resource| cgroup.pressure(resource)),
         processes: cgroup.processes().len() as u64,
         threads: cgroup.threads(),
         limits: container.and_then(Container::resources).unwrap_or_default(),

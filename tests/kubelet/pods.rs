@@ -24,6 +24,10 @@ fn a_kubelet_runs_pods_through_hull() {
         );
         streams::check(cluster).await;
 
+        // What metrics-server reads.
+        let usage = r#"container_memory_working_set_bytes{container="nginx""#;
+        cluster.await_output("kubectl get --raw /api/v1/nodes/testnode/proxy/metrics/resource", usage).await;
+
         let running = "kubectl get pod web store-0 -o jsonpath='{..containerID}'";
         let before = cluster.sh(running).await;
         cluster.node.restart().await;

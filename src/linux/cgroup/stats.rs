@@ -10,6 +10,8 @@ pub struct Memory {
     pub working_set: u64,
     pub rss: u64,
     pub cache: u64,
+    pub active_file: u64,
+    pub inactive_file: u64,
     pub mapped_file: u64,
     pub swap: Option<u64>,
     pub page_faults: u64,
@@ -95,9 +97,12 @@ impl Cgroup {
         let usage = self.number(by_version("memory.usage_in_bytes", "memory.current"))?;
         let text = self.read("memory.stat")?;
         let get = |v1, v2| field(&text, by_version(v1, v2)).unwrap_or(0);
+        let inactive_file = get("total_inactive_file", "inactive_file");
         Some(Memory {
             usage,
-            working_set: usage.saturating_sub(get("total_inactive_file", "inactive_file")),
+            working_set: usage.saturating_sub(inactive_file),
+            active_file: get("total_active_file", "active_file"),
+            inactive_file,
             rss: get("total_rss", "anon"),
             cache: get("total_cache", "file"),
             mapped_file: get("total_mapped_file", "file_mapped"),
