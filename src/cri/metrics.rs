@@ -61,7 +61,9 @@ const OF_CGROUP: &[Family<Sample>] = &[
     ("memory_total_inactive_file_bytes", "File cache not in recent use.", |s| Some(s.memory?.inactive_file)),
     ("pressure_cpu_waiting_seconds_total", "Time in which some task waited for CPU.", |s| seconds(s.pressure[0]?.some)),
     ("pressure_cpu_stalled_seconds_total", "Time in which all waited for CPU.", |s| seconds(s.pressure[0]?.full)),
-    ("pressure_memory_waiting_seconds_total", "Time in which some waited for memory.", |s| seconds(s.pressure[1]?.some)),
+    ("pressure_memory_waiting_seconds_total", "Time in which some waited for memory.", |s| {
+        seconds(s.pressure[1]?.some)
+    }),
     ("pressure_memory_stalled_seconds_total", "Time in which all waited for memory.", |s| seconds(s.pressure[1]?.full)),
     ("pressure_io_waiting_seconds_total", "Time in which some task waited for I/O.", |s| seconds(s.pressure[2]?.some)),
     ("pressure_io_stalled_seconds_total", "Time in which all waited for I/O.", |s| seconds(s.pressure[2]?.full)),

@@ -53,11 +53,11 @@ impl Paths {
     }
 }
 
-/// The async threads only pass messages, so a few serve any machine.
+/// The async threads only pass messages, so a few serve any machine, and each extra one costs wake-ups.
 pub fn async_runtime() -> tokio::runtime::Builder {
     crate::linux::heap::use_one_arena();
     let mut builder = tokio::runtime::Builder::new_multi_thread();
-    builder.worker_threads(std::thread::available_parallelism().map_or(2, |cores| cores.get().min(4)));
+    builder.worker_threads(std::thread::available_parallelism().map_or(2, |cores| (cores.get() / 2).clamp(1, 4)));
     builder
 }
 

@@ -66,7 +66,7 @@ impl Sandbox {
 
     /// Under cgroupfs: made before the pause process, which is cloned into it. Blocks.
     pub(super) fn create_cgroups(&self) -> Result<()> {
-        self.pause_cgroup().create()?;
+        self.pause_cgroup().create_tracker()?;
         self.own_budget()?.map_or(Ok(()), |budget| self.cgroup.set_limits(&budget))
     }
 

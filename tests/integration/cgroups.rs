@@ -141,7 +141,12 @@ fn a_callers_cgroup_parent_holds_the_whole_pod() {
         let container = pod.start(ContainerSpec::sleeper("app")).await;
         for (pid, id) in [(pod.pause_pid().await, &pod.id), (container.pid().await, &container.id)] {
             for cgroup in procfs::process::Process::new(pid).unwrap().cgroups().unwrap() {
-                assert!(cgroup.pathname.starts_with(path) && cgroup.pathname.ends_with(id), "{cgroup:?}");
+                // On v1 the pause process has no limits of its own, and sits in the parent.
+                let is_in_parent = cgroup.hierarchy != 0 && id == &pod.id && cgroup.pathname == parent;
+                assert!(
+                    is_in_parent || cgroup.pathname.starts_with(path) && cgroup.pathname.ends_with(id),
+                    "{cgroup:?}"
+                );
             }
         }
         let shim = sh(&format!("cat /proc/{}/cgroup", pod.shim_pid().await));

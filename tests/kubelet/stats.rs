@@ -14,7 +14,6 @@ fn a_kubelet_serves_pod_and_container_figures() {
             (.containers[0] | .cpu.usageCoreNanoSeconds, .memory.workingSetBytes, .logs.usedBytes, .rootfs.usedBytes - 2000000)] | all(. > 0)";
         cluster.await_output(&format!("{get}/stats/summary | jq '{figures}'"), "true").await;
         for (path, metric) in [
-            
             ("resource", "pod_cpu_usage_seconds_total{"),
             ("cadvisor", r#"container_memory_rss{container="app""#),
             ("cadvisor", "container_network_receive_bytes_total{"),

@@ -1,6 +1,7 @@
 //! Which devices a cgroup may use: list files on v1, an eBPF program on v2.
 
-use std::io;
+use std::fs::File;
+use std::io::{self, Write};
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 
 use oci_spec::runtime::{LinuxDeviceCgroup, LinuxDeviceType};
@@ -22,10 +23,12 @@ impl Cgroup {
         }
         self.write("devices.deny", "a")?;
         let number = |number: Option<i64>| number.map_or("*".into(), |number| number.to_string());
+        let file = self.file("devices.allow").unwrap_or_default();
+        let mut list = File::options().write(true).open(&file).context(|| format!("open {}", file.display()))?;
         for rule in allowed {
             let letter = if kind(rule) == Some(BLOCK) { 'b' } else { 'c' };
             let line = format!("{letter} {}:{} {}", number(rule.major()), number(rule.minor()), access(rule));
-            self.write("devices.allow", &line)?;
+            list.write_all(line.as_bytes()).context(|| format!("write {line:?} to {}", file.display()))?;
         }
         Ok(())
     }

@@ -74,6 +74,15 @@ impl Layout {
         self.unified.iter().chain(&self.v1)
     }
 
+    /// The hierarchy in which processes are listed and killed.
+    pub(super) fn tracking(&self) -> Option<&Hierarchy> {
+        self.unified.as_ref().or(self.hierarchy_of("pids")).or(self.v1.first())
+    }
+
+    pub(super) fn tracks_with(&self, hierarchy: &Hierarchy) -> bool {
+        self.tracking().is_some_and(|tracking| tracking.mount == hierarchy.mount)
+    }
+
     pub(super) fn hierarchy_of(&self, controller: &str) -> Option<&Hierarchy> {
         self.v2().or_else(|| self.v1.iter().find(|hierarchy| hierarchy.has(controller)))
     }

@@ -79,6 +79,19 @@ impl Cgroup {
         Ok(())
     }
 
+    /// Creates a cgroup that only tracks processes. In the other v1 hierarchies, its parent stands in for it.
+    pub fn create_tracker(&self) -> Result<()> {
+        for hierarchy in layout().all() {
+            let cgroup = self.tracker_in(hierarchy);
+            cgroup.create_in(hierarchy).context(|| format!("create cgroup {}", cgroup.folder(hierarchy).display()))?;
+        }
+        self.enable_controllers().context(|| format!("enable the controllers of cgroup {self}"))
+    }
+
+    fn tracker_in(&self, hierarchy: &Hierarchy) -> Self {
+        self.parent().filter(|_| !layout().tracks_with(hierarchy)).unwrap_or_else(|| self.clone())
+    }
+
     fn create_in(&self, hierarchy: &Hierarchy) -> io::Result<()> {
         let folder = self.folder(hierarchy);
         match (fs::create_dir(&folder), self.parent()) {
@@ -135,10 +148,17 @@ impl Cgroup {
     /// Moves the calling, single-threaded process into the v1 hierarchies. Moving only the current
     /// thread skips a machine-wide lock that costs milliseconds.
     pub fn enter_v1(&self) -> Result<()> {
-        for tasks in layout().v1.iter().map(|hierarchy| self.folder(hierarchy).join("tasks")) {
-            write(&tasks, "0").context(|| format!("join {}", tasks.display()))?;
-        }
-        Ok(())
+        layout().v1.iter().try_for_each(|hierarchy| self.enter(hierarchy))
+    }
+
+    /// The same for a cgroup made by [`Cgroup::create_tracker`].
+    pub fn enter_v1_tracker(&self) -> Result<()> {
+        layout().v1.iter().try_for_each(|hierarchy| self.tracker_in(hierarchy).enter(hierarchy))
+    }
+
+    fn enter(&self, hierarchy: &Hierarchy) -> Result<()> {
+        let tasks = self.folder(hierarchy).join("tasks");
+        write(&tasks, "0").context(|| format!("join {}", tasks.display()))
     }
 
     /// Moves another process in.
@@ -151,7 +171,7 @@ impl Cgroup {
 
     /// The processes in this cgroup and those below it.
     pub fn processes(&self) -> Vec<Pid> {
-        let folders = layout().hierarchy_of("pids").or(layout().all().next()).map(|h| tree(self.folder(h)));
+        let folders = layout().tracking().map(|hierarchy| tree(self.folder(hierarchy)));
         let lists = folders.into_iter().flatten().filter_map(|folder| read(&folder.join("cgroup.procs")).ok());
         lists
             .flat_map(|list| list.lines().filter_map(|pid| Pid::from_raw(pid.parse().ok()?)).collect::<Vec<_>>())

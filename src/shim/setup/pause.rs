@@ -19,7 +19,7 @@ use crate::shim::protocol::{CreateSandbox, IdRange, PidMode, report};
 const PAUSE_ID: u32 = 65535;
 
 pub fn run(helper: &Helper, sandbox: &CreateSandbox, cgroup: Option<&Cgroup>) -> Result<()> {
-    cgroup.map(Cgroup::enter_v1).transpose()?;
+    cgroup.map(Cgroup::enter_v1_tracker).transpose()?;
     helper.set_oom_score(sandbox.oom_score_adj)?;
     helper.enter_blank()?;
     if let (Some(uids), Some(gids)) = (&sandbox.uids, &sandbox.gids) {
