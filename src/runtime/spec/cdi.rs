@@ -105,8 +105,10 @@ pub fn resolve(folders: &[PathBuf], wanted: &[v1::CdiDevice]) -> Result<Edits> {
     Ok(all)
 }
 
+type Files = Vec<(PathBuf, File)>;
+
 /// The readable files, those of later folders first, and what is wrong with the others.
-fn read_all(folders: &[PathBuf]) -> Result<(Vec<(PathBuf, File)>, Vec<String>)> {
+fn read_all(folders: &[PathBuf]) -> Result<(Files, Vec<String>)> {
     let (mut readable, mut unreadable) = (Vec::new(), Vec::new());
     for path in folders.iter().rev().map(|folder| files::list(folder)).collect::<Result<Vec<_>>>()?.concat() {
         if path.extension().is_some_and(|ending| ending == "json" || ending == "yaml") {
@@ -124,7 +126,7 @@ fn read(path: &Path) -> Result<File> {
     Ok(File::deserialize(serde_saphyr::from_str::<Value>(&fs::read_to_string(path)?)?)?)
 }
 
-fn find<'a>(files: &'a [(PathBuf, File)], name: &str) -> Result<Option<(&'a PathBuf, &'a File, &'a Device)>> {
+fn find<'a>(files: &'a Files, name: &str) -> Result<Option<(&'a PathBuf, &'a File, &'a Device)>> {
     let Some((kind, device)) = name.split_once('=') else {
         bail!(Invalid, "{name:?} is not a CDI name like vendor.com/class=device")
     };

@@ -25,9 +25,11 @@ pub struct Compiled {
     pub filter: Filter,
 }
 
-/// By a file's text (`None` for the default profile) and the capabilities that its rules can depend on.
+/// A file's text (`None` for the default profile), and the capabilities that its rules can depend on.
+type Key = (Option<String>, u64);
+
 #[derive(Default)]
-pub struct Cache(Mutex<HashMap<(Option<String>, u64), Arc<Compiled>>>);
+pub struct Cache(Mutex<HashMap<Key, Arc<Compiled>>>);
 
 impl Cache {
     pub fn resolve(&self, context: &SecurityContext, granted: &HashSet<Capability>) -> Result<Option<Arc<Compiled>>> {
