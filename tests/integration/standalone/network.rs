@@ -30,7 +30,10 @@ fn other_machines_reach_only_the_ports_that_were_asked_for() {
         file(node, "site/index.html", "far away");
         let mut far = Background::start(
             node,
-            &format!("ip netns exec far busybox httpd -f -vv -p 80 -h {}/site", node.scratch.display()),
+            &format!(
+                "ip netns exec far python3 -u -m http.server 80 -b 198.51.100.2 -d {}/site",
+                node.scratch.display()
+            ),
         );
         let ports = "ports: [{containerPort: 80, hostPort: 8001}, {containerPort: 80, hostPort: 8002, hostIP: 127.0.0.1}], readinessProbe: {tcpSocket: {port: 80}}";
         apply(
@@ -42,13 +45,16 @@ fn other_machines_reach_only_the_ports_that_were_asked_for() {
         for url in [&address, &service, "127.0.0.1:8001", "192.0.2.1:8001", "127.0.0.1:8002"] {
             assert_eq!(eventually(url, async || fetch(url)).await, "web");
         }
-        assert_eq!(exec("web", "wget -qO- 198.51.100.2; echo; wget -qO- 192.0.2.1:8001"), "far away\nweb");
-        far.says("198.51.100.1").await;
+        eventually("the far machine serves", async || fetch("198.51.100.2/")).await;
+        assert_eq!(exec("web", "wget -qO- 198.51.100.2/?pod; echo; wget -qO- 192.0.2.1:8001"), "far away\nweb");
+        far.says("?pod").await;
+        assert!(far.output().lines().any(|line| line.starts_with("198.51.100.1 ") && line.contains("?pod")));
         assert_eq!(neighbour_gets("192.0.2.1:8001"), "web");
         for closed in [&address, &service, "192.0.2.1:8002", "198.51.100.2"] {
             assert_eq!(neighbour_gets(closed), "", "{closed}");
         }
-        sh("! ip netns exec near timeout 1 busybox nslookup s.default.svc.cluster.local 10.201.0.1");
+        let reach_name_server = "timeout 3 bash -c ': < /dev/tcp/10.201.0.1/53'";
+        sh(&format!("{reach_name_server}; ! ip netns exec near {reach_name_server}"));
 
         apply(pod("second", "", SERVE, ports));
         assert_contains(
