@@ -119,7 +119,7 @@ pub async fn serve(paths: &Paths, on_demand: bool) -> Result<()> {
         _ = interrupt.recv() => {}
     }
     let _ = tokio::time::timeout(EXIT_PATIENCE, runtime.record_endings()).await;
-    if on_demand && !standalone.has_services() {
+    if on_demand {
         all.hide();
         runtime.network().built_in().retire().await?;
     }

@@ -1,10 +1,10 @@
 //! The built-in network's links: one bridge, and a veth pair for each pod. All calls block.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::net::Ipv4Addr;
 use std::os::fd::AsRawFd;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use ipnet::Ipv4Net;
 use rtnetlink::packet_route::link::{InfoData, InfoVeth, LinkAttribute};
@@ -57,16 +57,31 @@ impl Ranges {
 struct Record {
     version: u32,
     ranges: Ranges,
-    unrouted_links: Option<BTreeSet<u32>>,
+    boot_id: String,
+    unrouted_links: Option<Links>,
 }
+
+impl Record {
+    fn new(ranges: Ranges, unrouted_links: Option<Links>) -> Result<Self> {
+        Ok(Self { version: FORMAT, ranges, boot_id: procfs::sys::kernel::random::boot_id()?, unrouted_links })
+    }
+
+    fn save(&self, path: &Path) -> Result<()> {
+        files::replace(path, &serde_json::to_vec(self)?, Flush::No)
+    }
+}
+
+/// Links by index, and whether each is a bridge.
+type Links = BTreeMap<u32, bool>;
 
 #[derive(Clone)]
 pub struct Bridge {
     pub name: String,
     pub ranges: Ranges,
-    /// Present if hull turned forwarding on: the host's links at that moment, between which nothing
+    /// Present if hull turned forwarding on: the host's links at that moment, from which nothing
     /// was routed and the firewall keeps it so.
-    pub unrouted_links: Option<BTreeSet<u32>>,
+    pub unrouted_links: Option<Links>,
+    record_path: PathBuf,
     index: u32,
     mtu: u32,
 }
@@ -86,13 +101,17 @@ impl Bridge {
             (None, Some(saved)) if existing.is_some() => saved.ranges,
             (None, saved) => unused_range(saved.as_ref().map(|record| record.ranges), &routes)?,
         };
-        let unrouted_links = match fs::read_to_string(FORWARDING)?.trim() {
+        let mut record = Record::new(ranges, None)?;
+        record.unrouted_links = match fs::read_to_string(FORWARDING)?.trim() {
             "0" => Some(routed_links(&netlink, &routes)),
-            _ => existing.and(saved.as_ref()).and_then(|record| record.unrouted_links.clone()),
+            _ => saved
+                .as_ref()
+                .filter(|saved| saved.boot_id == record.boot_id)
+                .and_then(|saved| saved.unrouted_links.clone()),
         };
-        let record = Record { version: FORMAT, ranges, unrouted_links };
+
         if saved.as_ref() != Some(&record) {
-            files::replace(record_path, &serde_json::to_vec(&record)?, Flush::No)?;
+            record.save(record_path)?;
         }
         let mtu = outbound_mtu(&netlink, &routes);
         if existing.is_none() {
@@ -100,7 +119,14 @@ impl Bridge {
             let link = LinkBridge::new(&name).address(hardware_address(ranges.gateway())).mcast_snooping(false);
             netlink.add_link(link.down().build())?;
         }
-        let bridge = Self { index: netlink.index_of(&name)?, name, ranges, unrouted_links: record.unrouted_links, mtu };
+        let bridge = Self {
+            index: netlink.index_of(&name)?,
+            name,
+            ranges,
+            unrouted_links: record.unrouted_links,
+            record_path: record_path.into(),
+            mtu,
+        };
         bridge.configure(&netlink)?;
         Ok(bridge)
     }
@@ -156,9 +182,10 @@ impl Bridge {
             .routes()?
             .iter()
             .filter_map(|route| route.link)
-            .all(|link| link < self.index || links.contains(&link));
+            .all(|link| link < self.index || links.contains_key(&link));
         if unchanged {
             fs::write(FORWARDING, "0")?;
+            Record::new(self.ranges, None)?.save(&self.record_path)?;
         }
         Ok(unchanged)
     }
@@ -176,13 +203,13 @@ fn unused_range(earlier: Option<Ranges>, routes: &[Route]) -> Result<Ranges> {
     free.ok_or_else(|| error!(Precondition, "this machine routes every usual range: set `range` under [network]"))
 }
 
-/// The links that have routes, apart from loopback and bridges: the firewall also sees what a bridge
-/// merely switches, and must not drop that.
-fn routed_links(netlink: &Netlink, routes: &[Route]) -> BTreeSet<u32> {
-    let counts = |name: String| name != "lo" && !Path::new(&format!("/sys/class/net/{name}/bridge")).exists();
-    let mut links: BTreeSet<u32> = routes.iter().filter_map(|route| route.link).collect();
-    links.retain(|index| netlink.name_of(*index).is_ok_and(counts));
-    links
+/// The links that have routes, apart from loopback.
+fn routed_links(netlink: &Netlink, routes: &[Route]) -> Links {
+    let describe = |index: u32| {
+        let name = netlink.name_of(index).ok().filter(|name| name != "lo")?;
+        Some((index, Path::new(&format!("/sys/class/net/{name}/bridge")).exists()))
+    };
+    routes.iter().filter_map(|route| route.link).filter_map(describe).collect()
 }
 
 fn outbound_mtu(netlink: &Netlink, routes: &[Route]) -> u32 {

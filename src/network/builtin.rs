@@ -100,10 +100,13 @@ impl BuiltIn {
         firewall::forwards(&self.settings.bridge, Chain::Services, self.services.lock().iter())
     }
 
-    /// Removes the bridge and its rules, unless a sandbox uses them.
+    /// Removes the bridge and its rules, unless a sandbox or a Service uses them.
     pub async fn retire(&self) -> Result<()> {
         let mut installed = self.installed.lock().await;
-        let Some(bridge) = installed.take_if(|_| self.leases.lock().is_empty()) else { return Ok(()) };
+        let Some(bridge) = installed.take_if(|_| self.leases.lock().is_empty() && self.services.lock().is_empty())
+        else {
+            return Ok(());
+        };
         *self.bridge.lock() = None;
         let name = bridge.name.clone();
         // While forwarding stays on, so does the rule that keeps the host's own links apart.

@@ -75,9 +75,10 @@ pub fn base(bridge: &Bridge) -> String {
     let mut forward = vec![format!(
         r#"oifname "{name}" iifname != "{name}" ct state != {{ established, related }} ct status & dnat == 0 drop"#
     )];
-    if let Some(links) = bridge.unrouted_links.as_ref().filter(|links| !links.is_empty()) {
-        let links = links.iter().map(u32::to_string).collect::<Vec<_>>().join(", ");
-        forward.push(format!("iif {{ {links} }} oif {{ {links} }} drop"));
+    for (link, is_bridge) in bridge.unrouted_links.iter().flatten() {
+        // The firewall also sees what a bridge merely switches, and must not drop that.
+        let routed = if *is_bridge { format!("oif != {link} ") } else { String::new() };
+        forward.push(format!("iif {link} {routed}ct state != {{ established, related }} ct status & dnat == 0 drop"));
     }
     let guard = vec![
         // The bridge routes loopback addresses; pods must not use that (CVE-2020-8558).
@@ -91,7 +92,12 @@ pub fn base(bridge: &Bridge) -> String {
         // A reply from pod to pod is switched, and would miss its translation back.
         format!("ip saddr {pods} ip daddr {pods} ct status dnat masquerade"),
     ];
-    let jumps = |only: &str| vec![format!("{only}jump host_ports"), format!("{only}jump services")];
+    // A pod that asks for port 53 of the host takes neither our name server nor systemd-resolved's.
+    let gateway = bridge.ranges.gateway();
+    let keep_name_servers =
+        format!("ip daddr {{ {gateway}, 127.0.0.53 }} meta l4proto {{ tcp, udp }} th dport 53 accept");
+    let jumps =
+        |only: &str| vec![keep_name_servers.clone(), format!("{only}jump host_ports"), format!("{only}jump services")];
     let chains = [
         ("guard", "filter hook prerouting priority -300", guard),
         // A port bound to 127.0.0.1 is not for a neighbour who sends that address to us.

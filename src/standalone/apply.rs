@@ -89,6 +89,10 @@ fn apply_one(
         if !findings.is_clean() {
             return (None, findings);
         }
+        // A run uses a claim or a namespace that it finds, and leaves it as it is.
+        if mode == Mode::Run {
+            return (Some(Outcome { object: entry.object.clone(), verb: "unchanged" }), findings);
+        }
     }
     let mut object = live.map_or(json!({}), |live| Value::clone(live));
     // A strategy is replaced whole, or the old one's defaults would contradict a new type.

@@ -135,10 +135,6 @@ impl Standalone {
         self.tasks.is_empty()
     }
 
-    pub fn has_services(&self) -> bool {
-        self.store.read(|objects| !objects.list(Kind::Service, None).is_empty())
-    }
-
     fn tends(&self, life: Life) -> bool {
         life == Life::Transient || matches!(self.duty, Duty::Serve { .. })
     }

@@ -12,7 +12,7 @@ use super::kinds::Kind;
 use super::manifest::Findings;
 use super::object::{Json, Object, containers, items_mut, random, take};
 use super::selector::Selector;
-use super::store::Objects;
+use super::store::{Life, Objects};
 use super::{Standalone, controllers, node};
 use crate::error::Result;
 use crate::network::{Forward, Front, Protocol, Ranges};
@@ -134,8 +134,19 @@ pub fn front(address: Option<Ipv4Addr>, protocol: &Value, port: &Value) -> Front
 }
 
 /// Works out every rule, and tells each LoadBalancer whether it got its ports: the oldest wins.
-fn forwards(objects: &mut Objects) -> Vec<Forward> {
+/// An on-demand daemon keeps no applied pod's status true, so it believes only those that are `running`.
+fn forwards(objects: &mut Objects, running: Option<&HashSet<String>>) -> Vec<Forward> {
     let mut services = objects.list(Kind::Service, None);
+    let serving = |objects: &Objects, service: &Value| {
+        let mut found = endpoints(objects, service);
+        found.retain(|(pod, _)| {
+            objects.life(pod) == Life::Transient || running.is_none_or(|uids| uids.contains(pod.uid()))
+        });
+        found
+    };
+    services.retain(|service| {
+        running.is_none() || objects.life(service) == Life::Transient || !serving(objects, service).is_empty()
+    });
     // One that has its ports keeps them against another made in the same second.
     services.sort_by_cached_key(|service| (service["status"]["loadBalancer"]["ingress"].is_null(), service.created()));
     let (mut forwards, mut balanced) = (Vec::new(), Vec::new());
@@ -149,7 +160,7 @@ fn forwards(objects: &mut Objects) -> Vec<Forward> {
         objects
             .set_status(service, json!({"loadBalancer": ingress.map_or(json!({}), |list| json!({"ingress": list}))}));
         let Some(address) = cluster_address(service) else { continue };
-        let endpoints = endpoints(objects, service);
+        let endpoints = serving(objects, service);
         for (port, on_host) in ports.iter().zip(on_host) {
             let target =
                 |(pod, address): &(Object, Ipv4Addr)| Some(SocketAddrV4::new(*address, target_port(port, pod)?));
@@ -176,7 +187,9 @@ impl Standalone {
         let (mut revisions, mut loaded) = (self.store.revisions(), Vec::new());
         loop {
             let started = Instant::now();
-            let (wanted, revision) = self.store.change(|objects| (forwards(objects), objects.revision()));
+            let running = (!self.tends(Life::Durable)).then(|| self.running_pods());
+            let (wanted, revision) =
+                self.store.change(|objects| (forwards(objects, running.as_ref()), objects.revision()));
             let pause = controllers::rest_after(started);
             let outcome = if wanted == loaded { Ok(()) } else { self.load_services(wanted.clone()).await };
             self.routed.send_replace(revision);
@@ -192,6 +205,15 @@ impl Standalone {
                 }
             }
         }
+    }
+
+    fn running_pods(&self) -> HashSet<String> {
+        let sandboxes = self.runtime.sandboxes();
+        sandboxes
+            .iter()
+            .filter(|sandbox| sandbox.is_ready())
+            .filter_map(|sandbox| Some(sandbox.config().metadata.as_ref()?.uid.clone()))
+            .collect()
     }
 
     async fn load_services(&self, forwards: Vec<Forward>) -> Result<()> {

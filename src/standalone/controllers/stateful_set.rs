@@ -34,6 +34,7 @@ pub fn reconcile(pass: &mut Pass, set: &Object) {
         current: set["status"]["currentRevision"].as_str().unwrap_or(&update).to_owned(),
         update,
     };
+    follow_retention_policy(pass, set);
     let in_order = spec["podManagementPolicy"] == "OrderedReady";
     let all_serve = members.fill(pass, in_order);
     let none_extra = (all_serve || !in_order) && members.trim(pass, in_order);
@@ -57,6 +58,31 @@ pub fn reconcile(pass: &mut Pass, set: &Object) {
         "updateRevision": members.update,
     });
     pass.report(set, status);
+}
+
+/// Makes the set an owner of its claims exactly while its policy says that they go with it. A set
+/// of `hull run` never takes over a claim that was there before.
+fn follow_retention_policy(pass: &mut Pass, set: &Value) {
+    let deletes = set["spec"]["persistentVolumeClaimRetentionPolicy"]["whenDeleted"] == "Delete";
+    let templates = set["spec"]["volumeClaimTemplates"].items();
+    let prefixes: Vec<String> =
+        templates.iter().map(|template| claim_name(template, &format!("{}-", set.name()))).collect();
+    let is_its = |claim: &Object| {
+        prefixes
+            .iter()
+            .any(|prefix| claim.name().strip_prefix(prefix).is_some_and(|number| number.parse::<u32>().is_ok()))
+    };
+    for claim in pass.objects.list(Kind::PersistentVolumeClaim, Some(set.namespace())).into_iter().filter(is_its) {
+        let owners = &claim["metadata"]["ownerReferences"];
+        match (deletes, owners.find("uid", set.uid()).is_set()) {
+            (false, true) => pass.objects.disown(&claim, set.uid()),
+            (true, false) if pass.objects.life(set) == Life::Durable => {
+                let owners = owners.items().iter().cloned().chain([reference_to(set, false)]).collect();
+                pass.objects.edit(&claim, |claim| claim["metadata"]["ownerReferences"] = owners);
+            }
+            _ => {}
+        }
+    }
 }
 
 fn has_revision(pod: &Value, revision: &str) -> bool {

@@ -118,7 +118,7 @@ impl Worker {
     ) {
         while inputs.changed().await.is_ok() {
             if let Err(cause) = self.realise_volumes(Volume::is_live).await {
-                self.warn("FailedMount", cause);
+                self.warn("FailedVolumeUpdate", cause);
             }
         }
     }

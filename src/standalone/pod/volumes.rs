@@ -33,6 +33,8 @@ enum Source {
         kind: String,
     },
     Claim,
+    /// A `local` PersistentVolume: it must exist, and `fsGroup` applies.
+    Local,
 }
 
 /// One volume other than an image.
@@ -78,7 +80,9 @@ fn plan_one(
             claim if controllers::has_own_folder(&claim) => (standalone.claim_folder(claim.uid()), Source::Claim),
             claim => {
                 let spec = &get(Kind::PersistentVolume, &claim["spec"]["volumeName"])?["spec"];
-                on_host(spec["hostPath"].or(&spec["local"]))
+                spec["local"]["path"]
+                    .as_str()
+                    .map_or_else(|| on_host(&spec["hostPath"]), |path| (path.into(), Source::Local))
             }
         }
     } else if volume["emptyDir"]["medium"] == "Memory" {
@@ -111,6 +115,7 @@ impl Volume {
         let group = security["fsGroup"].as_u64().map(|group| group as u32);
         match &self.source {
             Source::Host { kind } => return check_host_path(&self.path, kind),
+            Source::Local => check_host_path(&self.path, "Directory")?,
             Source::Memory(size) => folder::make_tmpfs(&self.path, *size)?,
             Source::Files { in_memory: true, .. } => folder::make_tmpfs(&self.path, node::capacity("memory"))?,
             _ => folder::make_dir(&self.path, 0o777)?,
@@ -120,7 +125,7 @@ impl Volume {
                 group.map(|group| share(&self.path, group)).transpose()?;
                 payload.write(&self.path, group)
             }
-            (Source::Claim, Some(group)) if !self.read_only => {
+            (Source::Claim | Source::Local, Some(group)) if !self.read_only => {
                 let settled =
                     fs::metadata(&self.path).is_ok_and(|root| root.gid() == group && root.mode() & SET_GROUP != 0);
                 if settled && security["fsGroupChangePolicy"] == "OnRootMismatch" {

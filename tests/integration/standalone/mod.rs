@@ -11,6 +11,7 @@ mod heavy {
     mod examples;
     mod input;
     mod jobs;
+    mod leftovers;
     mod pods;
     mod probes;
     mod recovery;
@@ -228,8 +229,13 @@ fn file(node: &Node, name: &str, content: impl AsRef<[u8]>) -> String {
     path.display().to_string()
 }
 
-/// Does to pods what a reboot does: the daemon and the shims die, and the bridge and its rules go.
 async fn reboot(node: &Node) {
+    power_off(node).await;
+    node.start_daemon().await;
+}
+
+/// Does to pods what a power cut does: the daemon and the shims die, and the bridge and its rules go.
+async fn power_off(node: &Node) {
     let mut shims = Vec::new();
     for sandbox in
         node.sandboxes().await.into_iter().filter(|sandbox| sandbox.state() == v1::PodSandboxState::SandboxReady)
@@ -242,5 +248,4 @@ async fn reboot(node: &Node) {
     }
     node.kill_daemon();
     sh(&format!("kill -9 {}; ip link delete hull0; nft flush ruleset", shims.join(" ")));
-    node.start_daemon().await;
 }
