@@ -52,6 +52,8 @@ struct Record {
     repo_digests: Vec<String>,
     size: u64,
     pinned: bool,
+    #[serde(default)]
+    has_top: bool,
     configuration: Arc<str>,
 }
 
@@ -124,9 +126,10 @@ impl Catalog {
     }
 
     fn load(&self, path: &Path, layers: &Layers) -> Result<Image> {
-        let Record { format, serial, repo_tags, repo_digests, size, pinned, configuration } = read_json(path)?;
+        let Record { format, serial, repo_tags, repo_digests, size, pinned, has_top, configuration } = read_json(path)?;
         ensure!(format == FORMAT, Precondition, "its record has the unknown format {format}");
         let image = Image::new(configuration, size, |diff_ids| layers.lease(diff_ids))?;
+        ensure!(image.lease.has_top() || !has_top, NotFound, "its top folder is not stored; pull it again");
         ensure!(self.path(&image.id) == path, Failed, "its configuration does not match its id");
         Ok(Image { repo_tags, repo_digests, pinned_by_command: pinned, serial, ..image })
     }
@@ -217,6 +220,7 @@ impl Catalog {
             repo_digests: image.repo_digests.clone(),
             size: image.size,
             pinned: image.pinned_by_command,
+            has_top: image.lease.has_top(),
             configuration: image.document.clone(),
         };
         files::replace(&self.path(&image.id), &serde_json::to_vec(&record)?, Flush::Yes)

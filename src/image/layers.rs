@@ -6,6 +6,7 @@
 use std::collections::{HashMap, HashSet};
 use std::ffi::OsStr;
 use std::fs::{self, File};
+use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -23,11 +24,14 @@ use super::work::{self, FILES, Scratch};
 use crate::error::{Context, Result};
 use crate::linux::confined::Root;
 use crate::linux::files::{self, Usage};
-use crate::{ensure, error, fault};
+use crate::{ensure, fault};
 
 const FORMAT: u32 = 1;
+const TOP: &str = "top-";
 const RECORD: &str = "layer.json";
 const SHAPE: &str = "shape.json";
+/// For all the shapes of one image, which are in memory together.
+const MAX_SHAPES: u64 = 128 << 20;
 
 #[derive(Serialize, Deserialize)]
 struct Record {
@@ -44,7 +48,7 @@ struct Layer {
     /// Its place under `layers/`.
     folder: PathBuf,
     staged: Mutex<Option<Scratch>>,
-    /// Its folder has gone missing, and the next pull replaces it.
+    /// Its folder has gone missing or could not be flushed, and the next pull replaces it.
     damaged: AtomicBool,
 }
 
@@ -91,6 +95,10 @@ impl Lease {
             .filter(|layer| seen.insert(&layer.name))
             .map(|layer| layer.folder.join(FILES))
             .collect()
+    }
+
+    pub(super) fn has_top(&self) -> bool {
+        self.0.last().is_some_and(|hold| hold.layer.name.starts_with(TOP))
     }
 
     pub(super) fn is_whole(&self) -> bool {
@@ -146,7 +154,9 @@ impl Layers {
     pub fn stage(&self, name: &str, scratch: Scratch, usage: Usage, shape: &Shape) -> Result<Hold> {
         let hides_all_below = shape.opaque.contains(OsStr::new(""));
         let record = Record { format: FORMAT, bytes: usage.bytes, inodes: usage.inodes, hides_all_below };
-        fs::write(scratch.path().join(SHAPE), serde_json::to_vec(shape)?)?;
+        let mut file = BufWriter::new(File::create(scratch.path().join(SHAPE))?);
+        serde_json::to_writer(&mut file, shape)?;
+        file.flush()?;
         fs::write(scratch.path().join(RECORD), serde_json::to_vec(&record)?)?;
         Ok(self.insert(name, record, Some(scratch)))
     }
@@ -172,12 +182,16 @@ impl Layers {
     pub fn store(&self, mut holds: Vec<Hold>) -> Result<Lease> {
         let _storing = self.storing.lock();
         holds.extend(self.top_for(&holds)?);
-        if holds.iter().all(|hold| hold.layer.is_stored()) {
-            return Ok(Lease(holds));
-        }
+        let is_sound = |hold: &Hold| !hold.layer.damaged.load(Relaxed);
+        ensure!(holds.iter().all(is_sound), Failed, "a layer could not be written to the disk; pull the image again");
+        let witnesses = holds.iter().filter_map(|hold| hold.layer.staged.lock().as_ref()?.witness());
+        let Some(oldest) = witnesses.min_by_key(|witness| witness.since) else { return Ok(Lease(holds)) };
         fault::point("image.staged")?;
         let folder = File::open(&self.folder)?;
-        rustix::fs::syncfs(&folder).context(|| "flush the layers")?;
+        let condemn = |_: &_| {
+            holds.iter().filter(|hold| !hold.layer.is_stored()).for_each(|hold| hold.layer.damaged.store(true, Relaxed))
+        };
+        rustix::fs::syncfs(&oldest.folder).inspect_err(condemn).context(|| "flush the layers")?;
         fault::point("image.flushed")?;
         for Hold { layer, .. } in &holds {
             let mut staged = layer.staged.lock();
@@ -197,6 +211,13 @@ impl Layers {
         if let Some(top) = self.get_whole(&name) {
             return Ok(Some(top));
         }
+        let sizes = holds.iter().map(|hold| Ok(fs::metadata(hold.layer.place().join(SHAPE))?.len()));
+        let total = sizes.sum::<std::io::Result<u64>>().context(|| "read the layers' shapes")?;
+        ensure!(
+            total <= MAX_SHAPES,
+            Invalid,
+            "the layers' implied folders and outward links exceed the limit of {MAX_SHAPES} bytes"
+        );
         let level = |Hold { layer, .. }: &Hold| {
             let place = layer.place();
             Ok(Level {
@@ -211,16 +232,19 @@ impl Layers {
         self.stage(&name, scratch, usage, &Shape::default()).map(Some)
     }
 
-    pub fn lease(&self, diff_ids: &[String]) -> Result<Lease> {
+    /// Holds those of an image's layers that are stored, and its top folder if it has one.
+    pub fn lease_remaining(&self, diff_ids: &[String]) -> Lease {
         let names = || diff_ids.iter().map(|diff_id| diff_id.trim_start_matches(super::digest::PREFIX));
-        let table = self.table.lock();
-        let stored = |name: &str| table.get(name).filter(|layer| layer.is_stored()).map(|layer| self.hold(layer));
-        let required = |name| {
-            stored(name).ok_or_else(|| error!(NotFound, "layer sha256:{name} is not stored; pull the image again"))
-        };
-        let mut holds = names().map(required).collect::<Result<Vec<_>>>()?;
-        holds.extend(stored(&top_name(names())));
-        Ok(Lease(holds))
+        let (top, table) = (top_name(names()), self.table.lock());
+        let layers = names().chain([&*top]).filter_map(|name| table.get(name));
+        Lease(layers.filter(|layer| layer.is_stored()).map(|layer| self.hold(layer)).collect())
+    }
+
+    pub fn lease(&self, diff_ids: &[String]) -> Result<Lease> {
+        let lease = self.lease_remaining(diff_ids);
+        let missing = diff_ids.len() + usize::from(lease.has_top()) - lease.0.len();
+        ensure!(missing == 0 && !lease.0.is_empty(), NotFound, "a layer of the image is not stored; pull it again");
+        Ok(lease)
     }
 
     pub fn usage(&self) -> Usage {
@@ -256,7 +280,7 @@ impl Layers {
 }
 
 fn top_name<'a>(layers: impl Iterator<Item = &'a str>) -> String {
-    format!("top-{}", Digest::of(layers.collect::<String>().as_bytes()).hex())
+    format!("{TOP}{}", Digest::of(layers.collect::<String>().as_bytes()).hex())
 }
 
 fn read_record(folder: &Path) -> Result<Record> {

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use futures_util::future::{BoxFuture, Shared, WeakShared};
 use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::catalog::Image;
 use super::digest::Digest;
@@ -21,7 +21,7 @@ use super::reference::{Reference, Version};
 use super::registry::Repository;
 use super::store::Store;
 use super::unpack::{self, Budget, Feed};
-use crate::error::{Context, Result};
+use crate::error::{Context, Error, Result};
 use crate::linux::heap::Burst;
 use crate::proto::v1::AuthConfig;
 use crate::task::blocking;
@@ -29,8 +29,8 @@ use crate::{bail, ensure};
 
 /// A layer under way takes two threads, one connection and about 3 MiB.
 const MAX_LAYERS_AT_ONCE: usize = 24;
-/// Leaves room for other pulls beside one from a slow registry.
-const MAX_LAYERS_AT_ONCE_PER_PULL: usize = 16;
+/// Leaves room for other registries beside a slow one.
+const MAX_LAYERS_AT_ONCE_PER_REGISTRY: usize = 16;
 const MAX_NESTED_INDEXES: usize = 4;
 
 /// Where an image's parts come from.
@@ -60,6 +60,15 @@ pub struct Parts {
 }
 
 impl Source {
+    fn host(&self) -> &str {
+        if let Self::Registry { host, .. } = self { host } else { "" }
+    }
+
+    /// Whether a blob that turned out bad came from a mirror, so that another server is worth a try.
+    fn blame_mirror(&self, blob: &Blob, error: &Error) -> bool {
+        matches!((self, &blob.place), (Self::Registry { repository, .. }, Place::Digest(digest)) if repository.blame_mirror(digest, error))
+    }
+
     /// Follows a manifest or an index down to the image for this machine.
     pub async fn parts(&self, mut document: Vec<u8>) -> Result<Parts> {
         for _ in 0..=MAX_NESTED_INDEXES {
@@ -121,15 +130,30 @@ type Running = (WeakShared<Fetch>, Arc<Transfer>);
 pub struct Fetches {
     running: Mutex<HashMap<FetchKey, Running>>,
     slots: Arc<Semaphore>,
+    registry_slots: Mutex<HashMap<String, Arc<Semaphore>>>,
 }
 
 impl Default for Fetches {
     fn default() -> Self {
-        Self { running: Mutex::default(), slots: Arc::new(Semaphore::new(MAX_LAYERS_AT_ONCE)) }
+        Self {
+            running: Mutex::default(),
+            registry_slots: Mutex::default(),
+            slots: Arc::new(Semaphore::new(MAX_LAYERS_AT_ONCE)),
+        }
     }
 }
 
 impl Fetches {
+    /// Waits for the right to work on one more layer from `host`.
+    async fn slot(&self, host: &str) -> Result<[OwnedSemaphorePermit; 2]> {
+        let own = {
+            let mut all = self.registry_slots.lock();
+            all.retain(|_, slots| Arc::strong_count(slots) > 1);
+            all.entry(host.into()).or_insert_with(|| Semaphore::new(MAX_LAYERS_AT_ONCE_PER_REGISTRY).into()).clone()
+        };
+        Ok([own.acquire_owned().await?, self.slots.clone().acquire_owned().await?])
+    }
+
     /// Joins the fetch under `key`, or starts it. Also says whether it joined.
     fn join_or_start(
         &self,
@@ -199,12 +223,12 @@ impl Intake {
         // The largest layer decides when the pull ends.
         missing.sort_by_key(|(_, blob)| Reverse(blob.size));
         let fetches = stream::iter(missing).map(|(diff_id, blob)| self.layer(diff_id, blob));
-        holds.extend(fetches.buffer_unordered(MAX_LAYERS_AT_ONCE_PER_PULL).try_collect::<Vec<_>>().await?);
+        holds.extend(fetches.buffer_unordered(MAX_LAYERS_AT_ONCE_PER_REGISTRY).try_collect::<Vec<_>>().await?);
         Ok(diff_ids.iter().map(|diff_id| holds[diff_id].clone()).collect())
     }
 
     async fn layer(&self, diff_id: Digest, blob: Blob) -> Result<(Digest, Hold)> {
-        let host = if let Source::Registry { host, .. } = &*self.source { host } else { "" };
+        let host = self.source.host();
         loop {
             let start = |transfer| self.clone().fetch(diff_id.clone(), blob.clone(), transfer).boxed();
             let (fetch, transfer, joined) = self.store.fetches.join_or_start((host.into(), diff_id.clone()), start);
@@ -212,6 +236,7 @@ impl Intake {
             match fetch.await {
                 // That was another pull's manifest and credentials. Ours may be good.
                 Err(_) if joined => {}
+                Err(error) if self.source.blame_mirror(&blob, &error) => {}
                 outcome => {
                     return outcome.context(|| format!("layer {:.12}", diff_id.hex())).map(|hold| (diff_id, hold));
                 }
@@ -220,7 +245,7 @@ impl Intake {
     }
 
     async fn fetch(self, diff_id: Digest, blob: Blob, transfer: Arc<Transfer>) -> Result<Hold> {
-        let slot = self.store.fetches.slots.clone().acquire_owned().await?;
+        let slot = self.store.fetches.slot(self.source.host()).await?;
         let hold = match self.store.layers.get(&diff_id) {
             Some(hold) => hold,
             None => {

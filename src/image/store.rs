@@ -85,6 +85,11 @@ impl Store {
         self.layers.lease(layers)
     }
 
+    /// For a container that is already mounted: holds what there is, even if a layer has been lost.
+    pub fn lease_remaining(&self, layers: &[String]) -> Lease {
+        self.layers.lease_remaining(layers)
+    }
+
     /// Starts freeing unused layers. Call it once every container has its lease again.
     pub fn start_collecting(self: &Arc<Self>) {
         let store = self.clone();

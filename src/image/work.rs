@@ -1,8 +1,10 @@
 //! Folders that are removed unless they are kept.
 
+use std::fs::File;
 use std::path::{Path, PathBuf};
-use std::sync::{LazyLock, mpsc};
+use std::sync::{Arc, LazyLock, mpsc};
 use std::thread;
+use std::time::Instant;
 
 use tracing::warn;
 
@@ -13,12 +15,20 @@ use crate::linux::files;
 pub const FILES: &str = "fs";
 
 /// A new folder under `work/`. Dropping it removes whatever is still at its path, in the background.
-pub struct Scratch(PathBuf);
+pub struct Scratch(PathBuf, Option<Arc<Witness>>);
+
+/// A descriptor from before the first write. The kernel reports a failed write-back only to those
+/// that were open at the time, and to each once.
+pub struct Witness {
+    pub since: Instant,
+    pub folder: File,
+}
 
 impl Scratch {
     pub fn new(work: &Path) -> Result<Self> {
-        let scratch = Self::unmade(work)?;
+        let mut scratch = Self::unmade(work)?;
         files::create_private_dir(&scratch.0)?;
+        scratch.1 = Some(Arc::new(Witness { since: Instant::now(), folder: File::open(&scratch.0)? }));
         Ok(scratch)
     }
 
@@ -26,11 +36,15 @@ impl Scratch {
     pub fn unmade(work: &Path) -> Result<Self> {
         let mut name = [0; 12];
         aws_lc_rs::rand::fill(&mut name)?;
-        Ok(Self(work.join(hex::encode(name))))
+        Ok(Self(work.join(hex::encode(name)), None))
     }
 
     pub fn path(&self) -> &Path {
         &self.0
+    }
+
+    pub fn witness(&self) -> Option<Arc<Witness>> {
+        self.1.clone()
     }
 
     pub fn files(&self) -> PathBuf {

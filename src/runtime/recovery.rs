@@ -52,7 +52,7 @@ impl Runtime {
         let Some(sandbox) = self.sandboxes.get(&record.sandbox_id) else {
             return files::remove_file(&self.folders.container_records().join(&record.id));
         };
-        let leases = record.layers.iter().filter_map(|layers| self.images.lease(&layers.diff_ids).ok()).collect();
+        let leases = record.layers.iter().map(|layers| self.images.lease_remaining(&layers.diff_ids)).collect();
         let resolved = self.folders.bundle(&record.id).extras().ok().and_then(|extras| extras.resolved);
         let was_cut_short = is_this_boot && resolved.is_none();
         record.resolved = resolved.or(record.resolved);

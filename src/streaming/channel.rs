@@ -4,6 +4,7 @@ use std::io;
 use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
+use futures_util::FutureExt;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, MissedTickBehavior, interval_at, sleep};
@@ -15,6 +16,8 @@ const QUEUE: usize = 8;
 const HEARTBEAT: Duration = Duration::from_secs(5);
 /// Closing before the client does would reset the connection under a slow reader's last bytes.
 const LINGER: Duration = Duration::from_secs(600);
+
+const GRACE: Duration = Duration::from_secs(2);
 
 /// What a transport is asked to send.
 pub enum Outgoing {
@@ -126,8 +129,14 @@ impl Output {
     }
 }
 
-/// Runs a connection's three parts until the client leaves. Leaving drops `work`.
+/// Runs a connection's three parts until the client leaves. `work` then has a moment to
+/// deliver the input that came before that, and is dropped.
 pub async fn drive(outbox: Outbox, read: impl Future, write: impl Future, work: impl Future) {
+    let gone = CancellationToken::new();
+    let transport = async {
+        tokio::join!(read.map(|_| gone.cancel()), write.map(|_| gone.cancel()));
+        std::future::pending().await
+    };
     let work = async {
         let heartbeat = async {
             let mut ticks = interval_at(Instant::now() + HEARTBEAT, HEARTBEAT);
@@ -142,11 +151,11 @@ pub async fn drive(outbox: Outbox, read: impl Future, write: impl Future, work: 
             () = heartbeat => {}
         }
         drop(outbox.send(Outgoing::Goodbye).await);
-        sleep(LINGER).await;
+        gone.run_until_cancelled(sleep(LINGER)).await;
     };
     tokio::select! {
-        _ = read => {}
-        _ = write => {}
+        () = transport => {}
+        () = gone.cancelled().then(|()| sleep(GRACE)) => {}
         () = work => {}
     }
 }

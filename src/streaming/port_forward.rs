@@ -37,6 +37,7 @@ impl PortForward {
             let port = data.header("port").parse().ok().filter(|port| *port != 0);
             connections.spawn(forward(self.dial.clone(), port, data.channel, errors.channel));
         }
+        connections.join_all().await;
     }
 
     /// Each channel starts with its port's number.

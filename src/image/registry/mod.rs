@@ -4,9 +4,11 @@ mod auth;
 mod clients;
 mod endpoint;
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use reqwest::header::CONTENT_RANGE;
 use reqwest::{Method, Response, StatusCode, Url};
 use tokio::time::{Instant, sleep, timeout};
@@ -15,7 +17,7 @@ use self::auth::Credentials;
 pub use self::clients::Clients;
 use self::endpoint::{Endpoint, Failure, Request, unavailable};
 use super::digest::Digest;
-use super::manifest::MAX_MANIFEST;
+use super::manifest::{Document, MAX_MANIFEST};
 use super::reference::{DOCKER_HUB, Reference, Version, canonical_host};
 use super::settings::Settings;
 use super::unpack::Feed;
@@ -35,6 +37,10 @@ const MAX_FRUITLESS: u32 = 3;
 /// could be reached.
 pub struct Repository {
     endpoints: Vec<Endpoint>,
+    /// How many of the endpoints, from the first, are mirrors with another server behind them.
+    dispensable: usize,
+    /// Which endpoint last sent each layer.
+    senders: Mutex<HashMap<Digest, usize>>,
     patience: Duration,
 }
 
@@ -72,7 +78,8 @@ impl Repository {
             };
             endpoints.extend(urls.into_iter().map(|url| endpoint(url, table.clone(), credentials.clone())));
         }
-        Ok(Self { endpoints, patience })
+        let dispensable = table.mirrors.len().min(endpoints.len().saturating_sub(1));
+        Ok(Self { endpoints, dispensable, senders: Mutex::default(), patience })
     }
 
     /// The digest that a tag has now. Registries do not count this against their pull limits.
@@ -96,6 +103,10 @@ impl Repository {
         let fetched = self.ask(|endpoint| async move {
             let content = endpoint.read(endpoint.send(request).await?, limit).await?;
             expected.map_or(Ok(()), |expected| expected.verify(&Digest::of(&content)))?;
+            if path.starts_with("manifests/") {
+                // A login page, say: the next server may have the real thing.
+                Document::parse(&content)?;
+            }
             Ok(content)
         });
         Ok(fetched.await?.1)
@@ -108,6 +119,8 @@ impl Repository {
         while feed.sent() < size {
             let request = Request { method: Method::GET, path: &path, offset: feed.sent() };
             let (endpoint, response) = self.ask(|endpoint| endpoint.send(&request)).await?;
+            let sender = self.endpoints.iter().position(|other| std::ptr::eq(other, endpoint));
+            self.senders.lock().extend(sender.map(|sender| (digest.clone(), sender)));
             let Some(interruption) = self.relay(response, size, feed).await.context(|| endpoint.name())? else { break };
             fruitless = if feed.sent() - request.offset < MIN_PROGRESS { fruitless + 1 } else { 0 };
             if fruitless == MAX_FRUITLESS {
@@ -117,6 +130,12 @@ impl Repository {
             sleep(FIRST_BACK_OFF * fruitless).await;
         }
         Ok(())
+    }
+
+    /// If a mirror sent this layer and another server remains, leaves that mirror out from now on.
+    pub fn blame_mirror(&self, digest: &Digest, error: &Error) -> bool {
+        let mirror = self.senders.lock().remove(digest).filter(|sender| *sender < self.dispensable);
+        mirror.map(|mirror| self.endpoints[mirror].given_up.get_or_init(|| error.clone())).is_some()
     }
 
     /// Passes one answer's body on. Gives the reason if it broke off in a way that a retry may mend.

@@ -29,6 +29,8 @@ use crate::error::{Context, Result};
 use crate::linux::files::Usage;
 use crate::{ensure, error};
 
+/// For the paths that a pull keeps in memory while it unpacks: about half a million folders.
+const MAX_REMEMBERED: u64 = 96 << 20;
 const QUEUE: usize = 4;
 const BLOCK: usize = 256 << 10;
 
@@ -37,12 +39,13 @@ pub struct Budget {
     limit: Usage,
     bytes: AtomicU64,
     files: AtomicU64,
+    remembered: AtomicU64,
 }
 
 impl Budget {
     pub fn new(policy: &Policy) -> Arc<Self> {
         let limit = Usage { bytes: policy.max_unpacked_bytes, inodes: policy.max_files };
-        Arc::new(Self { limit, bytes: 0.into(), files: 0.into() })
+        Arc::new(Self { limit, bytes: 0.into(), files: 0.into(), remembered: 0.into() })
     }
 
     pub fn spend_bytes(&self, bytes: u64) -> Result<()> {
@@ -50,6 +53,16 @@ impl Budget {
         let spent =
             self.bytes.fetch_update(Relaxed, Relaxed, |spent| spent.checked_add(bytes).filter(|sum| *sum <= limit));
         ensure!(spent.is_ok(), Invalid, "the image unpacks to more than {limit} bytes (images.max_unpacked_bytes)");
+        Ok(())
+    }
+
+    fn spend_memory(&self, bytes: usize) -> Result<()> {
+        let before = self.remembered.fetch_add(bytes as u64, Relaxed);
+        ensure!(
+            before < MAX_REMEMBERED,
+            Invalid,
+            "the image's folder and link names exceed the limit of {MAX_REMEMBERED} bytes"
+        );
         Ok(())
     }
 
@@ -106,7 +119,8 @@ pub fn start(
     let (report, outcome) = oneshot::channel();
     let work = work.to_owned();
     thread::Builder::new().name("unpack".into()).spawn(move || {
-        drop(report.send(run(&work, input, &budget)));
+        let unpacked = run(&work, input, &budget, &|| report.is_closed());
+        drop(report.send(unpacked));
         drop(permit);
     })?;
     Ok((Feed { chunks, transfer }, Unpacking(outcome)))
@@ -124,12 +138,17 @@ impl Unpacking {
     }
 }
 
-fn run(work: &Path, input: mpsc::Receiver<Bytes>, budget: &Budget) -> Result<Unpacked> {
+/// Says that nobody waits for the layer any more.
+type Abandoned<'a> = &'a (dyn Fn() -> bool + Sync);
+
+fn run(work: &Path, input: mpsc::Receiver<Bytes>, budget: &Budget, abandoned: Abandoned) -> Result<Unpacked> {
     let scratch = Scratch::new(work)?;
     let (blocks, inflated) = mpsc::channel(QUEUE);
     thread::scope(|scope| {
-        let inflating = thread::Builder::new().name("inflate".into()).spawn_scoped(scope, || inflate(input, blocks))?;
-        let extracted = extract(inflated, &scratch.files(), budget);
+        let inflating = thread::Builder::new()
+            .name("inflate".into())
+            .spawn_scoped(scope, || inflate(Hashed::new(input, abandoned), blocks))?;
+        let extracted = extract(Hashed::new(inflated, abandoned), &scratch.files(), budget);
         // Broken compression also breaks the tar inside it, and is the better explanation.
         let blob_digest = inflating.join().map_err(|_| error!(Failed, "the decompressor crashed"))??;
         let (diff_id, usage, shape) = extracted?;
@@ -138,8 +157,7 @@ fn run(work: &Path, input: mpsc::Receiver<Bytes>, budget: &Budget) -> Result<Unp
 }
 
 /// Goes by the first bytes, since media types are often wrong about compression.
-fn inflate(input: mpsc::Receiver<Bytes>, blocks: mpsc::Sender<Bytes>) -> Result<Digest> {
-    let mut source = Hashed::new(input);
+fn inflate(mut source: Hashed, blocks: mpsc::Sender<Bytes>) -> Result<Digest> {
     let mut magic = Vec::new();
     source.by_ref().take(4).read_to_end(&mut magic)?;
     let mut whole = Read::chain(magic.as_slice(), &mut source);
@@ -172,8 +190,7 @@ fn pass_on(mut source: impl Read, blocks: &mpsc::Sender<Bytes>) -> io::Result<()
     }
 }
 
-fn extract(blocks: mpsc::Receiver<Bytes>, folder: &Path, budget: &Budget) -> Result<(Digest, Usage, Shape)> {
-    let mut source = Hashed::new(blocks);
+fn extract(mut source: Hashed, folder: &Path, budget: &Budget) -> Result<(Digest, Usage, Shape)> {
     let mut tree = tree::Tree::create(folder, budget)?;
     let mut archive = archive::Archive::new(&mut source, budget);
     while let Some(entry) = archive.next_entry().context(|| "read the tar archive")? {
@@ -185,20 +202,25 @@ fn extract(blocks: mpsc::Receiver<Bytes>, folder: &Path, budget: &Budget) -> Res
 }
 
 /// Reads a queue of chunks, hashing each as it arrives.
-struct Hashed {
+struct Hashed<'a> {
+    abandoned: Abandoned<'a>,
     queue: mpsc::Receiver<Bytes>,
     current: Bytes,
     hasher: Hasher,
 }
 
-impl Hashed {
-    fn new(queue: mpsc::Receiver<Bytes>) -> Self {
-        Self { queue, current: Bytes::new(), hasher: Hasher::default() }
+impl<'a> Hashed<'a> {
+    fn new(queue: mpsc::Receiver<Bytes>, abandoned: Abandoned<'a>) -> Self {
+        Self { abandoned, queue, current: Bytes::new(), hasher: Hasher::default() }
     }
 }
 
-impl BufRead for Hashed {
+impl BufRead for Hashed<'_> {
     fn fill_buf(&mut self) -> io::Result<&[u8]> {
+        // What is already queued may stand for gigabytes of work.
+        if (self.abandoned)() {
+            return Err(io::Error::other("the pull was cancelled"));
+        }
         while self.current.is_empty()
             && let Some(chunk) = self.queue.blocking_recv()
         {
@@ -213,7 +235,7 @@ impl BufRead for Hashed {
     }
 }
 
-impl Read for Hashed {
+impl Read for Hashed<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.fill_buf()?.read(buffer)?;
         self.consume(count);

@@ -31,8 +31,8 @@ const WHITEOUT: &[u8] = b".wh.";
 const AUFS: &[u8] = b".wh..wh.";
 const OPAQUE: &[u8] = b".wh..wh..opq";
 const MAX_SYMLINKS: u32 = 40;
-/// For the paths that are remembered until the layer ends: about half a million folders.
-const MAX_REMEMBERED: usize = 96 << 20;
+/// The summed length of the paths that one layer may look up on its way through symlinks.
+const MAX_WALKED: usize = 256 << 20;
 const PAGE: u64 = 4096;
 /// The disk starts on a large file in steps of this size, so that the final flush finds little to do.
 const WRITEBACK_STEP: u64 = 8 << 20;
@@ -75,7 +75,7 @@ pub struct Tree<'a> {
     links: BTreeMap<PathBuf, PathBuf>,
     /// Entries mostly arrive a folder at a time.
     last_parent: Option<Rc<Parent>>,
-    remembered: usize,
+    walked: usize,
     usage: Usage,
 }
 
@@ -91,7 +91,7 @@ impl<'a> Tree<'a> {
             folders,
             links: BTreeMap::new(),
             last_parent: None,
-            remembered: 0,
+            walked: 0,
             usage: Usage::default(),
         })
     }
@@ -187,6 +187,12 @@ impl<'a> Tree<'a> {
         let mut ahead: VecDeque<OsString> = path.iter().map(OsStr::to_owned).collect();
         let (mut reached, mut symlinks) = (PathBuf::new(), 0);
         while let Some(name) = ahead.pop_front() {
+            self.walked += reached.as_os_str().len() + name.len();
+            ensure!(
+                self.walked <= MAX_WALKED,
+                Invalid,
+                "following the layer's symlinks exceeds the limit of {MAX_WALKED} path bytes"
+            );
             match name.as_bytes() {
                 b"/" => reached.clear(),
                 b"." => {}
@@ -302,12 +308,10 @@ impl<'a> Tree<'a> {
         Ok((make()?, true))
     }
 
-    fn remember(&mut self, path: &Path) -> Result<()> {
+    fn remember(&self, path: &Path) -> Result<()> {
         let length = path.as_os_str().len();
         ensure!(length <= MAX_PATH, Invalid, "the path is longer than {MAX_PATH} bytes");
-        self.remembered += length + size_of::<(PathBuf, Folder)>();
-        ensure!(self.remembered <= MAX_REMEMBERED, Invalid, "the layer's folder names exceed {MAX_REMEMBERED} bytes");
-        Ok(())
+        self.budget.spend_memory(length + size_of::<(PathBuf, Folder)>())
     }
 }
 

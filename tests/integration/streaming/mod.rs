@@ -85,6 +85,18 @@ fn a_terminal_follows_the_clients_size() {
 }
 
 #[test]
+fn input_sent_just_before_hanging_up_still_arrives() {
+    on_node(async |node| {
+        let container = sleeper(node).await;
+        let mut socket =
+            websocket(&exec_url(&container, PLAIN, "wc -c >/tmp/count").await.unwrap(), "v4.channel.k8s.io").await;
+        socket.feed(Message::binary(vec![0; 1001])).await.unwrap();
+        socket.close(None).await.unwrap();
+        until("the input is counted", async || container.exec("cat /tmp/count || true").await == "1000").await;
+    });
+}
+
+#[test]
 fn hanging_up_ends_an_exec() {
     on_node(async |node| {
         let container = sleeper(node).await;

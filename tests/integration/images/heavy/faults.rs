@@ -69,3 +69,27 @@ fn damaged_archives_are_stored_or_refused_and_crash_nothing() {
         until_store_is_empty().await;
     });
 }
+
+#[test]
+fn a_lost_layer_costs_a_running_container_no_other_and_a_lost_top_is_rebuilt() {
+    on_node(async |node| {
+        let layers = ["a", "b"].map(|word| Layer::of(&[file(&format!("tmp/{word}"), word)]));
+        let name = Mock::start().push("app:1", &on_busybox(&layers));
+        node.pull(&name).await;
+        let is_top = |folder: &PathBuf| folder.to_string_lossy().contains("/top-");
+        fs::remove_dir_all(entries(Path::new(STORE).join("layers")).into_iter().find(is_top).unwrap()).unwrap();
+        node.restart().await;
+        assert_eq!(status(node, &name).await, None);
+        let container =
+            node.pod(PodSpec::on_host_network("app")).await.start(ContainerSpec::sleeper("app").image(&name)).await;
+
+        fs::write(layer_folder(&layers[0]).join("layer.json"), "").unwrap();
+        node.restart().await;
+        // Once a later layer has come and gone, the collector has had its chance.
+        let later = Layer::noise(1, 10);
+        remove(node, &node.pull(&Mock::start().push("later:1", &Image::of(std::slice::from_ref(&later)))).await).await;
+        until("the later layer is freed", async || !layer_folder(&later).exists()).await;
+        assert!(layer_folder(&layers[1]).exists());
+        assert_eq!(container.exec("cat /tmp/a /tmp/b; stat -c ' %a' /tmp").await, "ab 1777");
+    });
+}

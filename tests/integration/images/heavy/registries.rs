@@ -254,3 +254,38 @@ fn images_past_a_limit_are_refused_by_name() {
         until_store_is_empty().await;
     });
 }
+
+#[test]
+fn a_mirror_with_wrong_content_is_passed_over() {
+    on_node(async |node| {
+        let (mirror, origin, layers) = (Mock::start(), Mock::start(), noisy_layers(2));
+        let image = Image::of(&layers);
+        let name = origin.push("app:1", &image);
+        mirror.push("app:1", &image);
+        mirror.behave(move |request, _| match request.target.contains("manifests") {
+            true => Reply::body("<html>Please log in</html>"),
+            false if request.is_for(&layers[0]) => Reply::body(layers[1].blob.clone()),
+            false => Reply::Honest,
+        });
+        node.restart_with(&format!("[registry.'{}']\nmirrors = ['http://{}']", origin.host, mirror.host)).await;
+        assert_eq!(pull(node, &name).await.unwrap(), image.id);
+    });
+}
+
+#[test]
+fn a_slow_registry_leaves_room_for_others() {
+    on_node(async |node| {
+        let slow = Mock::start();
+        let layers: Vec<_> = (0..32).map(|seed| Layer::noise(seed, 100)).collect();
+        let names = [0, 16].map(|first| slow.push(&format!("app:{first}"), &Image::of(&layers[first..first + 16])));
+        slow.behave(
+            move |request, _| {
+                if layers.iter().any(|layer| request.is_for(layer)) { Reply::Silence } else { Reply::Honest }
+            },
+        );
+        let pulls = names.map(|name| tokio::spawn(pull_over(node.channel(), name, None)));
+        until("the slow registry has its share", async || slow.requests().len() >= 4 + 16).await;
+        node.pull("nginx").await;
+        assert!(slow.requests().len() == 4 + 16 && !pulls.iter().any(|pull| pull.is_finished()));
+    });
+}
