@@ -7,6 +7,7 @@ mod containers;
 mod daemon;
 mod execs;
 mod faults;
+mod formats;
 mod guards;
 mod handlers;
 mod images;
