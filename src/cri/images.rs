@@ -3,19 +3,14 @@
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
-use futures_util::stream::{self, BoxStream, StreamExt};
 use serde_json::{Value, json};
 use tonic::{Request, Response, Status};
 
+use super::service::{Answer, Messages, in_batches};
 use crate::error::{Error, Kind, Result};
 use crate::image::{Image, Store};
 use crate::proto::v1;
 use crate::{ensure, error};
-
-/// Images in one message of a streamed list.
-const BATCH: usize = 500;
-
-type Answer<T> = Result<Response<T>, Status>;
 
 /// Gives the ids of the images that some set of pods uses.
 pub type ImageIds = Arc<dyn Fn() -> HashSet<String> + Send + Sync>;
@@ -73,17 +68,16 @@ impl v1::image_service_server::ImageService for ImageService {
         Ok(Response::new(v1::ListImagesResponse { images: self.list(request.into_inner())? }))
     }
 
-    type StreamImagesStream = BoxStream<'static, Result<v1::ListImagesResponse, Status>>;
+    type StreamImagesStream = Messages<v1::ListImagesResponse>;
 
     async fn stream_images(&self, request: Request<v1::ListImagesRequest>) -> Answer<Self::StreamImagesStream> {
-        let batches = stream::iter(self.list(request.into_inner())?).chunks(BATCH);
-        Ok(Response::new(batches.map(|images| Ok(v1::ListImagesResponse { images })).boxed()))
+        in_batches(self.list(request.into_inner())?, |images| v1::ListImagesResponse { images })
     }
 
     async fn image_fs_info(&self, _: Request<v1::Empty>) -> Answer<v1::ImageFsInfoResponse> {
         let usage = self.store.usage();
         let filesystem = v1::FilesystemUsage {
-            timestamp: jiff::Timestamp::now().as_nanosecond() as i64,
+            timestamp: crate::linux::now(),
             fs_id: Some(v1::FilesystemIdentifier { mountpoint: self.store.folder().to_string_lossy().into() }),
             used_bytes: Some(v1::UInt64Value { value: usage.bytes }),
             inodes_used: Some(v1::UInt64Value { value: usage.inodes }),

@@ -1,6 +1,6 @@
 //! Attaching to a container's main process.
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 
 use futures_util::FutureExt;
 use tokio_util::sync::CancellationToken;
@@ -17,21 +17,18 @@ impl Container {
     /// (`stdin_once` with no terminal); then the output goes on until the exit.
     pub async fn attach(&self, streams: Streams) -> Result<Session> {
         self.ensure_running()?;
-        let Streams { stdin, stdout, stderr, .. } = streams;
+        let (stdin, stdout, stderr) = (streams.stdin && self.config.stdin, streams.stdout, streams.stderr);
         let ((output, their_output), (errors, their_errors)) = (pipe_if(stdout)?, pipe_if(stderr)?);
         let theirs: Vec<_> = [&their_output, &their_errors].into_iter().flatten().map(AsFd::as_fd).collect();
-        let request = output_request::Action::Attach(Attach { stdin: stdin && self.config.stdin, stdout, stderr });
+        let request = output_request::Action::Attach(Attach { stdin, stdout, stderr });
         let handed = ask_output(&self.bundle.output_socket(), request, &theirs).await;
         let handed = handed.context(|| format!("attach to container {}", self.id()))?;
 
         let detached = CancellationToken::new();
-        let on_close = (self.config.tty || !self.config.stdin_once).then(|| detached.clone().drop_guard());
-        let input = handed.as_ref().filter(|_| stdin && self.config.stdin).map(|file| file.try_clone()).transpose()?;
-        let (input, unused) = match input {
-            Some(file) => (Some(Input::boxed(file, on_close)?), None),
-            None => (None, on_close),
-        };
-        unused.map(|guard| guard.disarm());
+        let detaches_at_end = self.config.tty || !self.config.stdin_once;
+        let input = handed.as_ref().filter(|_| stdin).map(OwnedFd::try_clone).transpose()?;
+        let input =
+            input.map(|file| Input::boxed(file, detaches_at_end.then(|| detached.clone().drop_guard()))).transpose()?;
         let mut status = self.status.subscribe();
         Ok(Session {
             stdin: input,
