@@ -6,7 +6,8 @@ mod metrics;
 pub mod on_demand;
 mod sockets;
 
-use std::fs::File;
+use std::fs::{File, Permissions};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -129,12 +130,22 @@ pub async fn serve(paths: &Paths, on_demand: bool) -> Result<()> {
 /// Makes a folder root-only, and this daemon's for as long as the returned lock is held.
 fn claim(folder: &Path) -> Result<(PathBuf, File)> {
     files::create_private_dir(folder)?;
-    let open = || -> std::io::Result<_> {
+    let open = || -> Result<_> {
         let lock = File::open(folder)?;
-        lock.set_permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700))?;
+        if lock.metadata()?.mode() & 0o077 != 0 {
+            // A slip such as `--root /var/lib` must neither lock others out nor have their files swept as strays.
+            let is_unused =
+                files::list(folder)?.iter().all(|entry| entry.ends_with("lost+found") || on_demand::owns(entry));
+            ensure!(
+                is_unused,
+                Precondition,
+                "it holds files and is open to other users; name a new folder, or `chmod 700` it if it is hull's"
+            );
+            lock.set_permissions(Permissions::from_mode(0o700))?;
+        }
         Ok((folder.canonicalize()?, lock))
     };
-    let (path, lock) = open().context(|| format!("open {}", folder.display()))?;
+    let (path, lock) = open().context(|| format!("use {}", folder.display()))?;
     match lock.try_lock() {
         Ok(()) => Ok((path, lock)),
         Err(std::fs::TryLockError::WouldBlock) => {

@@ -16,6 +16,7 @@ use crate::standalone::Standalone;
 const STARTING: &str = "starting.lock";
 const RUNNING: &str = "on-demand.lock";
 const AWAITED: &str = "awaited.lock";
+const LOG: &str = "on-demand.log";
 /// A client that merely stays connected holds up `hull serve` for no longer than this.
 const PATIENCE: Duration = Duration::from_secs(5);
 /// It stays this long after its last client, for a script's next command.
@@ -24,7 +25,12 @@ const POLL: Duration = Duration::from_millis(50);
 
 /// Where such a daemon's messages go.
 pub fn log_path(run: &Path) -> PathBuf {
-    run.join("on-demand.log")
+    run.join(LOG)
+}
+
+/// Whether a file in the run folder is one of these, which are made before the daemon claims it.
+pub fn owns(file: &Path) -> bool {
+    [STARTING, RUNNING, AWAITED, LOG].iter().any(|name| file.ends_with(name))
 }
 
 fn lock(path: &Path) -> Result<File> {

@@ -20,6 +20,9 @@ fn a_second_daemon_and_bad_settings_are_refused_by_name() {
     on_node(async |node| {
         assert_contains(&failure(node, &["--run-dir", "/run/other"]), "another hull daemon is using /var/lib/hull");
         assert_contains(&failure(node, &["--config", "/run/missing.toml"]), "/run/missing.toml");
+        sh("mkdir -p /run/shared/containers; touch /run/shared/containers/theirs");
+        assert_contains(&failure(node, &["--root", "/run/shared", "--run-dir", "/run/other"]), "name a new folder");
+        assert_eq!(sh("cd /run/shared; stat -c %a .; find . -type f"), "755\n./containers/theirs");
         let cases = [
             ("[runtime]\nopen_file = 1", "line 2: unknown field `open_file`"),
             ("[streaming]\naddress = \"0.0.0.0:0\"", "loopback"),
