@@ -243,7 +243,7 @@ impl Layers {
     pub fn lease(&self, diff_ids: &[String]) -> Result<Lease> {
         let lease = self.lease_remaining(diff_ids);
         let missing = diff_ids.len() + usize::from(lease.has_top()) - lease.0.len();
-        ensure!(missing == 0 && !lease.0.is_empty(), NotFound, "a layer of the image is not stored; pull it again");
+        ensure!(missing == 0, NotFound, "a layer of the image is not stored; pull it again");
         Ok(lease)
     }
 
