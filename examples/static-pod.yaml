@@ -5,5 +5,7 @@ apiVersion: v1
 kind: Pod
 metadata: {name: clock}
 spec:
-  terminationGracePeriodSeconds: 1
-  containers: [{name: app, image: "busybox:1.36", command: [sh, -c, "while echo tick; do sleep 5; done"]}]
+  containers:
+    - name: app
+      image: busybox:1.36
+      command: [sh, -c, "trap 'exit 0' TERM; while echo tick; do sleep 5 & wait; done"]
