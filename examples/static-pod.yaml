@@ -1,6 +1,7 @@
 # Copy this to /etc/hull/manifests, and `hull serve` runs it as clock-<hostname> until the file goes.
 # Prints: [app] tick
 # Runs until Ctrl-C
+# Exits: 0
 apiVersion: v1
 kind: Pod
 metadata: {name: clock}
