@@ -60,7 +60,8 @@ pub fn compile(profile: &LinuxSeccomp) -> Result<Filter> {
                 (Ok(call), _) => add_rule(&mut context, action, call, rule).context(|| format!("rule for {name}"))?,
                 (Err(_), Some((_, number))) => recent.extend(rule_by_number(*number, action, rule)?),
                 // Profiles name calls of every architecture and age.
-                (Err(_), None) => {}
+                (Err(_), None) if name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_')) => {}
+                (Err(_), None) => bail!(Invalid, "{name:?} is not the name of a system call"),
             }
         }
     }

@@ -108,6 +108,8 @@ fn seccomp_profiles_filter_the_container_and_its_execs() {
         assert_contains(&pod.start(local("local", rule)).await.exec_fails("mkdir /x").await, "No space");
         let rule = serde_json::json!({"names": ["mkdir", "mkdirat"], "action": "SCMP_ACT_ERRNO", "excludes": {"caps": ["CAP_CHOWN"]}});
         pod.start(local("changed", rule)).await.exec("mkdir /x").await;
+        let rule = serde_json::json!({"names": ["mkdir "], "action": "SCMP_ACT_ERRNO"});
+        assert_contains(&refused(pod.try_create(local("garbled", rule)).await, Code::InvalidArgument), "\"mkdir \"");
         let rule = serde_json::json!({"names": ["mkdir"], "action": "SCMP_ACT_NOTIFY"});
         assert_contains(
             &refused(pod.try_create(local("notify", rule)).await, Code::InvalidArgument),
