@@ -103,11 +103,7 @@ impl Catalog {
             Self { folder: store.join("images"), pinned_names, index: RwLock::default(), writing: Mutex::new(0) };
         files::create_private_dir(&catalog.folder)?;
         let mut images = Vec::new();
-        for path in files::list(&catalog.folder)? {
-            if path.extension().is_some_and(|ending| ending == files::UNFINISHED) {
-                files::remove_file(&path)?;
-                continue;
-            }
+        for path in files::list_finished(&catalog.folder)? {
             match catalog.load(&path, layers) {
                 Ok(image) => images.push(image),
                 Err(error) if error.kind() == Kind::NotFound => {

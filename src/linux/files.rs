@@ -11,8 +11,8 @@ use rustix::io::Errno;
 
 use crate::error::{Context, Result};
 
-/// The ending of a file that [`replace`] has not finished. Readers of a folder skip or delete these.
-pub const UNFINISHED: &str = "unfinished";
+/// The ending of a file that [`replace`] has not finished.
+const UNFINISHED: &str = "unfinished";
 
 /// Whether a write must survive a power cut.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -111,6 +111,15 @@ pub fn list(folder: &Path) -> Result<Vec<PathBuf>> {
         if_present(fs::read_dir(folder))?.into_iter().flatten().map(|entry| Ok(entry?.path())).collect()
     };
     list().context(|| format!("list {}", folder.display()))
+}
+
+/// The entries of a folder that [`replace`] writes to, after deleting what a killed daemon left
+/// half-written. Only for start-up, before anything writes there.
+pub fn list_finished(folder: &Path) -> Result<Vec<PathBuf>> {
+    let (unfinished, finished): (Vec<_>, _) =
+        list(folder)?.into_iter().partition(|path| path.extension().is_some_and(|ending| ending == UNFINISHED));
+    unfinished.iter().try_for_each(|path| remove_file(path))?;
+    Ok(finished)
 }
 
 /// The space that a tree takes on its filesystem.

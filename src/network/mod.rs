@@ -84,7 +84,9 @@ impl Network {
         files::create_private_dir(&intents)?;
         let built_in = BuiltIn::new(folder.join("bridge.json"), settings)?;
         let mut entries = HashMap::new();
-        for path in files::list(&intents)?.iter().filter(|path| path.extension().is_some_and(|end| end == "json")) {
+        for path in
+            files::list_finished(&intents)?.iter().filter(|path| path.extension().is_some_and(|end| end == "json"))
+        {
             let id = path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
             match read_intent(path) {
                 Ok(attachment) => {

@@ -36,11 +36,7 @@ pub fn write(folder: &Path, object: Object, is_this_boot: bool) -> Result<()> {
 /// Every readable record, with whether it is of this boot. The rest are reported and moved to `damaged`.
 pub fn read_all(folder: &Path, damaged: &Path) -> Result<Vec<(Object, bool)>> {
     let mut objects = Vec::new();
-    for path in files::list(folder)? {
-        if path.extension().is_some_and(|ending| ending == files::UNFINISHED) {
-            files::remove_file(&path)?;
-            continue;
-        }
+    for path in files::list_finished(folder)? {
         match read(&path) {
             Ok(record) => {
                 // Setting it aside would tear down a pod that the newer release can still manage.

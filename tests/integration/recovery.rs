@@ -204,6 +204,8 @@ fn a_damaged_record_is_set_aside_and_what_it_held_is_freed() {
         lost.start(ContainerSpec::sleeper("app")).await;
         node.kill_daemon();
         sh(&format!("cd /var/lib/hull; truncate -s -2 containers/{}; : >sandboxes/{}", torn.id, lost.id));
+        // As a daemon leaves them when it is killed in the middle of a write.
+        sh(&format!("cd /var/lib/hull; touch {{containers,sandboxes,network/intents}}/{}.unfinished", "a".repeat(64)));
         node.start_daemon().await;
 
         assert_eq!(node.containers().await.iter().map(|container| &container.id).collect::<Vec<_>>(), [&fine.id]);
