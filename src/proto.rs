@@ -5,6 +5,9 @@ use std::fmt;
 
 pub use runtime::v1;
 
+/// What a gRPC method returns.
+pub type Answer<T> = Result<tonic::Response<T>, tonic::Status>;
+
 /// Modules mirror the protobuf packages, because generated code refers across them by path.
 pub mod runtime {
     pub mod v1 {

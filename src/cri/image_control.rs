@@ -14,12 +14,11 @@ use super::images::ImageIds;
 use crate::error;
 use crate::error::Result;
 use crate::image::{Image, ImportSource, Progress, Store};
+use crate::proto::Answer;
 use crate::proto::hull::images::v1::{self as api, ImageList, ImageSummary};
 use crate::proto::v1::Empty;
 
 const REPORT_EVERY: Duration = Duration::from_millis(100);
-
-type Answer<T> = Result<Response<T>, Status>;
 
 pub struct ImageControl {
     store: Arc<Store>,

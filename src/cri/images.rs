@@ -6,10 +6,10 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 use tonic::{Request, Response, Status};
 
-use super::service::{Answer, Messages, in_batches};
+use super::service::{Messages, in_batches};
 use crate::error::{Error, Kind, Result};
 use crate::image::{Image, Store};
-use crate::proto::v1;
+use crate::proto::{Answer, v1};
 use crate::{ensure, error};
 
 /// Gives the ids of the images that some set of pods uses.

@@ -11,6 +11,7 @@ use tonic::{Request, Response, Status};
 use super::view::{Socket, View, if_found};
 use super::{describe, metrics};
 use crate::error::Result;
+use crate::proto::Answer;
 use crate::proto::v1::{self, Empty};
 use crate::runtime::{CgroupDriver, Runtime, Streams};
 use crate::{streaming, task};
@@ -18,7 +19,6 @@ use crate::{streaming, task};
 /// Items in one message of a streamed list.
 const BATCH: usize = 100;
 
-pub(super) type Answer<T> = Result<Response<T>, Status>;
 pub(super) type Messages<T> = BoxStream<'static, Result<T, Status>>;
 
 fn answer<T>(value: T) -> Answer<T> {

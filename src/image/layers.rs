@@ -275,7 +275,7 @@ impl Layers {
         }
         files::remove_file(&folder.join(RECORD))?;
         // On a full disk even a rename can fail.
-        fs::rename(folder, Scratch::unmade(&self.work)?.path()).or_else(|_| files::remove_tree(folder))
+        fs::rename(folder, Scratch::unmade(&self.work).path()).or_else(|_| files::remove_tree(folder))
     }
 }
 

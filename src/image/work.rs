@@ -9,7 +9,7 @@ use std::time::Instant;
 use tracing::warn;
 
 use crate::error::Result;
-use crate::linux::files;
+use crate::linux::{files, random};
 
 /// The part of a layer's folder that containers see.
 pub const FILES: &str = "fs";
@@ -26,17 +26,15 @@ pub struct Witness {
 
 impl Scratch {
     pub fn new(work: &Path) -> Result<Self> {
-        let mut scratch = Self::unmade(work)?;
+        let mut scratch = Self::unmade(work);
         files::create_private_dir(&scratch.0)?;
         scratch.1 = Some(Arc::new(Witness { since: Instant::now(), folder: File::open(&scratch.0)? }));
         Ok(scratch)
     }
 
     /// Only the name, for something to be renamed to.
-    pub fn unmade(work: &Path) -> Result<Self> {
-        let mut name = [0; 12];
-        aws_lc_rs::rand::fill(&mut name)?;
-        Ok(Self(work.join(hex::encode(name)), None))
+    pub fn unmade(work: &Path) -> Self {
+        Self(work.join(hex::encode(random::<12>())), None)
     }
 
     pub fn path(&self) -> &Path {

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, ResolveFlags, openat2, renameat, unlinkat};
 use rustix::io::Errno;
+use rustix::pipe::{PipeFlags, pipe_with};
 
 use crate::error::{Context, Result};
 
@@ -154,4 +155,9 @@ pub fn memory_file(content: &[u8]) -> io::Result<File> {
     let file = File::from(rustix::fs::memfd_create("hull", rustix::fs::MemfdFlags::CLOEXEC)?);
     std::os::unix::fs::FileExt::write_all_at(&file, content, 0)?;
     Ok(file)
+}
+
+/// The read and write ends of a pipe, if it is wanted.
+pub fn pipe_if(wanted: bool) -> io::Result<(Option<OwnedFd>, Option<OwnedFd>)> {
+    Ok(wanted.then(|| pipe_with(PipeFlags::CLOEXEC)).transpose()?.unzip())
 }

@@ -23,6 +23,9 @@ pub mod terminal;
 pub mod userns;
 pub mod writeback;
 
+/// The usual folders of programs: for the host's that hull runs, and for a container whose image names none.
+pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
 /// Turns a raw system call's result into the value or the error in `errno`.
 fn checked(result: libc::c_long) -> std::io::Result<libc::c_long> {
     if result < 0 { Err(std::io::Error::last_os_error()) } else { Ok(result) }
@@ -31,4 +34,13 @@ fn checked(result: libc::c_long) -> std::io::Result<libc::c_long> {
 /// The wall clock in Unix nanoseconds, the unit of every CRI timestamp.
 pub fn now() -> i64 {
     std::time::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_nanos() as i64)
+}
+
+/// Bytes that are fit for keys and tokens.
+pub fn random<const N: usize>() -> [u8; N] {
+    const { assert!(N <= 256, "the kernel may cut a longer request short") };
+    let mut bytes = [0; N];
+    rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty()))
+        .expect("every kernel that can run hull has getrandom");
+    bytes
 }

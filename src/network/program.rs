@@ -10,13 +10,12 @@ use tokio::process::Command;
 
 use crate::bail;
 use crate::error::Result;
-
-const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+use crate::linux::DEFAULT_PATH;
 
 /// A command that inherits none of the daemon's environment.
 pub fn command(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);
-    command.env_clear().env("PATH", PATH).process_group(0).kill_on_drop(true);
+    command.env_clear().env("PATH", DEFAULT_PATH).process_group(0).kill_on_drop(true);
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     command
 }

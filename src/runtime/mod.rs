@@ -33,7 +33,7 @@ use self::index::{Index, Names};
 use self::shims::Shims;
 use crate::error::Result;
 use crate::linux::cgroup::systemd::Systemd;
-use crate::linux::{limits, now};
+use crate::linux::{limits, now, random};
 use crate::network::Network;
 pub use crate::proto::hull::record::v1::Owner;
 use crate::proto::v1;
@@ -163,8 +163,6 @@ impl Runtime {
 }
 
 /// 64 random hex digits, hence always a safe file name.
-fn new_id() -> Result<String> {
-    let mut bytes = [0; 32];
-    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;
-    Ok(hex::encode(bytes))
+fn new_id() -> String {
+    hex::encode(random::<32>())
 }

@@ -29,7 +29,7 @@ impl Shims {
         let mut slot = self.0.lock().await;
         let slot = Self::living(&mut slot).await?;
         if !slot.is_independent {
-            let scope = format!("hull-shims-{}.scope", &super::new_id()?[..12]);
+            let scope = format!("hull-shims-{}.scope", &super::new_id()[..12]);
             manager.start_scope(&scope, "system.slice", slot.launcher.pid(), None).await?;
             slot.is_independent = true;
         }

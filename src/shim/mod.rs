@@ -21,7 +21,17 @@ mod output;
 mod setup;
 mod supervisor;
 
+use oci_spec::runtime::{LinuxIdMapping, LinuxIdMappingBuilder};
+
+use crate::error::Result;
 pub use crate::proto::hull::shim::v1 as protocol;
 
 /// The protocol version in each greeting.
 const VERSION: u32 = 1;
+
+impl protocol::IdRange {
+    /// The range as a spec has it: the pod's ids count from 0.
+    pub fn mapping(&self) -> Result<LinuxIdMapping> {
+        Ok(LinuxIdMappingBuilder::default().container_id(0u32).host_id(self.host_id).size(self.length).build()?)
+    }
+}

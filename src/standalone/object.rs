@@ -9,6 +9,7 @@ use std::sync::{Arc, LazyLock};
 use jiff::Timestamp;
 use serde_json::{Map, Value, json};
 
+use crate::linux::random;
 use crate::quantity::Quantity;
 
 /// One version of a stored object.
@@ -220,14 +221,6 @@ fn erasure(key: &str, value: &Value) -> Value {
         "labels" | "annotations" => replacement(value, &json!({})),
         _ => Value::Null,
     }
-}
-
-pub fn random<const N: usize>() -> [u8; N] {
-    let mut bytes = [0; N];
-    // A request this small is never cut short, and fails only on kernels that cannot run hull.
-    rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty()))
-        .expect("the kernel has getrandom");
-    bytes
 }
 
 /// A version 4 UUID.

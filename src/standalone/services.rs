@@ -10,11 +10,12 @@ use tracing::warn;
 
 use super::kinds::Kind;
 use super::manifest::Findings;
-use super::object::{Json, Object, containers, items_mut, random, take};
+use super::object::{Json, Object, containers, items_mut, take};
 use super::selector::Selector;
 use super::store::{Life, Objects};
 use super::{Standalone, controllers, node};
 use crate::error::Result;
+use crate::linux::random;
 use crate::network::{Forward, Front, Protocol, Ranges};
 
 const NODE_PORTS: std::ops::RangeInclusive<i64> = 30000..=32767;

@@ -23,6 +23,7 @@ use super::command::Command;
 use super::port_forward::{Dial, PortForward};
 use super::upgrade::{self, Job};
 use crate::error::{Context, Result};
+use crate::linux::random;
 use crate::runtime::{Session, Streams};
 use crate::{ensure, error};
 
@@ -74,9 +75,7 @@ impl Server {
     }
 
     fn offer(&self, verb: &str, job: Job) -> Result<String> {
-        let mut token = [0; 16];
-        rustix::rand::getrandom(&mut token, rustix::rand::GetRandomFlags::empty())?;
-        let (path, now) = (format!("/{verb}/{}", hex::encode(token)), Instant::now());
+        let (path, now) = (format!("/{verb}/{}", hex::encode(random::<16>())), Instant::now());
         let mut jobs = self.jobs.lock();
         jobs.retain(|_, (_, expires)| now < *expires);
         ensure!(jobs.len() < MAX_TOKENS, Precondition, "{MAX_TOKENS} streams are already waiting for their clients");

@@ -6,8 +6,9 @@ use futures_util::FutureExt;
 use tokio_util::sync::CancellationToken;
 
 use super::Container;
-use super::streams::{Input, Output, pipe_if, resizer};
+use super::streams::{Input, Output, resizer};
 use crate::error::{Context, Result};
+use crate::linux::files::pipe_if;
 use crate::runtime::{Session, Streams};
 use crate::shim::client::ask_output;
 use crate::shim::protocol::{Attach, output_request};

@@ -95,7 +95,7 @@ impl Runtime {
         let holder = target.as_ref().map_or(sandbox.pid(), |target| target.pid());
         let pid_namespace = holder.filter(|_| pid == PidMode::Shared).map(|pid| format!("/proc/{pid}/ns/pid"));
         let record = records::Container {
-            id: new_id()?,
+            id: new_id(),
             sandbox_id: sandbox.id().into(),
             config: Some(stored(&config)),
             request_digest,

@@ -11,9 +11,9 @@ use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 
 use super::Container;
-use super::streams::{Input, Output, pipe_if, resizer};
+use super::streams::{Input, Output, resizer};
 use crate::error::{Context, Result};
-use crate::linux::files::memory_file;
+use crate::linux::files::{memory_file, pipe_if};
 use crate::proto::v1;
 use crate::runtime::{Session, Streams};
 use crate::shim::client::Pending;

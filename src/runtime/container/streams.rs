@@ -6,7 +6,6 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use rustix::io::Errno;
-use rustix::pipe::{PipeFlags, pipe_with};
 use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::sync::mpsc;
@@ -17,11 +16,6 @@ use crate::runtime::TerminalSize;
 
 /// The most that a pipe holds. After the end, more than this must come from a process left behind.
 const MAX_BACKLOG: usize = 1 << 20;
-
-/// The read and write ends of a pipe, if it is wanted.
-pub fn pipe_if(wanted: bool) -> io::Result<(Option<OwnedFd>, Option<OwnedFd>)> {
-    Ok(wanted.then(|| pipe_with(PipeFlags::CLOEXEC)).transpose()?.unzip())
-}
 
 /// Reads until every writer has closed, or until `ended` and what was written by then is read.
 pub struct Output {

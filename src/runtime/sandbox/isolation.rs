@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use oci_spec::runtime::{LinuxIdMapping, LinuxIdMappingBuilder};
+use oci_spec::runtime::LinuxIdMapping;
 
 use crate::error::Result;
 use crate::linux::private_proc::sysctl_path;
@@ -83,10 +83,7 @@ impl Isolation {
 
     /// The user and group mappings, as a spec has them.
     pub fn mappings(&self) -> Result<Option<(Vec<LinuxIdMapping>, Vec<LinuxIdMapping>)>> {
-        let map = |range: IdRange| {
-            LinuxIdMappingBuilder::default().container_id(0u32).host_id(range.host_id).size(range.length).build()
-        };
-        self.users.map(|(uids, gids)| Ok((vec![map(uids)?], vec![map(gids)?]))).transpose()
+        self.users.map(|(uids, gids)| Ok((vec![uids.mapping()?], vec![gids.mapping()?]))).transpose()
     }
 
     /// Sorts the sysctls into those set when the namespaces are made, and those set once the network's

@@ -90,7 +90,7 @@ impl Runtime {
             None if handler.is_empty() => String::new(),
             None => bail!(Invalid, "the settings have no handler {handler:?}"),
         };
-        let (id, linux) = (new_id()?, config.linux.clone().unwrap_or_default());
+        let (id, linux) = (new_id(), config.linux.clone().unwrap_or_default());
         let (cgroup, scope) = placement::choose(self.settings.cgroup_driver, &linux.cgroup_parent, &id)?;
         let is_taken = |label: &str| self.sandboxes.first(|other| other.record.selinux_file == label).is_some();
         let labels = spec::Labels::for_pod(

@@ -6,8 +6,7 @@ use super::user::User;
 use super::{Request, clean};
 use crate::ensure;
 use crate::error::Result;
-
-const DEFAULT_PATH: &str = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+use crate::linux::DEFAULT_PATH;
 
 pub fn describe(request: &Request, user: &User, environment: &[Vec<u8>], open_files: u64) -> Result<oci::Process> {
     let of_image = request.image.and_then(|image| image.working_dir().as_deref());
@@ -45,8 +44,8 @@ fn arguments(request: &Request) -> Result<Vec<String>> {
 
 /// `NAME=value` entries. A later source wins: our defaults, the image, the request, CDI.
 pub fn environment(request: &Request, of_devices: &[String], home: &str) -> Result<Vec<Vec<u8>>> {
-    let hostname = format!("HOSTNAME={}", request.sandbox.hostname()?);
-    let defaults = [DEFAULT_PATH, &hostname].into_iter().chain(request.config.tty.then_some("TERM=xterm"));
+    let (path, hostname) = (format!("PATH={DEFAULT_PATH}"), format!("HOSTNAME={}", request.sandbox.hostname()?));
+    let defaults = [path.as_str(), &hostname].into_iter().chain(request.config.tty.then_some("TERM=xterm"));
     let of_image = request.image.and_then(|image| image.env().as_ref()).into_iter().flatten().map(String::as_str);
     let mut entries: Vec<Vec<u8>> =
         defaults.chain(of_image).filter(|entry| entry.contains('=')).map(Into::into).collect();

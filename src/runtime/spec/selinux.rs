@@ -3,7 +3,7 @@
 use super::SecurityContext;
 use crate::ensure;
 use crate::error::Result;
-use crate::linux::selinux;
+use crate::linux::{random, selinux};
 use crate::proto::v1::SeLinuxOption;
 use crate::runtime::records;
 
@@ -26,9 +26,7 @@ impl Labels {
             return unenforced(options);
         }
         loop {
-            let mut random = [0; 4];
-            rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty())?;
-            let [low, high] = [0, 10].map(|shift| (u32::from_ne_bytes(random) >> shift) % 1024);
+            let [low, high] = [random(), random()].map(|bytes| u16::from_ne_bytes(bytes) % 1024);
             let level = format!("s0:c{low},c{high}");
             let labels = Self { process: format!("{PROCESS}:{level}"), file: format!("{FILE}:{level}") };
             if low < high && !is_taken(&labels.file) {

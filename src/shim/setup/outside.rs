@@ -13,7 +13,7 @@ use std::process::{self, Command};
 use super::{Reporter, Stdio, exec};
 use crate::error::{Context, Result};
 use crate::linux::confined::{Root, descriptor_path};
-use crate::linux::{files, message};
+use crate::linux::{DEFAULT_PATH, files, message};
 use crate::shim::bundle::Bundle;
 use crate::shim::protocol::report;
 use crate::{bail, error};
@@ -49,7 +49,7 @@ impl<'a> Call<'a> {
     fn run(&self, reporter: Reporter, verb: &[&OsStr], id: &str, stdio: &Stdio) -> Result<()> {
         let (log, pid_file) = (self.scratch.join("log"), self.scratch.join("pid"));
         let mut command = Command::new(self.runtime);
-        command.env("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin");
+        command.env("PATH", DEFAULT_PATH);
         command.arg("--root").arg(self.bundle.0.join("state")).arg("--log").arg(&log);
         command.args(verb).arg("--detach").arg("--pid-file").arg(&pid_file);
 

@@ -5,7 +5,6 @@ use std::path::Path;
 
 use nix::sched::{CloneFlags, unshare};
 use nix::sys::signal::{SigSet, Signal};
-use oci_spec::runtime::{LinuxIdMapping, LinuxIdMappingBuilder};
 
 use super::Helper;
 use crate::error::{Context, Result};
@@ -23,7 +22,7 @@ pub fn run(helper: &Helper, sandbox: &CreateSandbox, cgroup: Option<&Cgroup>) ->
     helper.set_oom_score(sandbox.oom_score_adj)?;
     helper.enter_blank()?;
     if let (Some(uids), Some(gids)) = (&sandbox.uids, &sandbox.gids) {
-        let namespace = userns::create(&helper.toolkit.proc, &[mapping(uids)?], &[mapping(gids)?])?;
+        let namespace = userns::create(&helper.toolkit.proc, &[uids.mapping()?], &[gids.mapping()?])?;
         helper.mount_proc()?;
         helper.enter_user_namespace(namespace.as_fd())?;
     }
@@ -39,10 +38,6 @@ pub fn run(helper: &Helper, sandbox: &CreateSandbox, cgroup: Option<&Cgroup>) ->
     }
     drop_rights(sandbox).context(|| "drop the pause process's rights")?;
     execute(helper).context(|| "execute the pause program")
-}
-
-fn mapping(range: &IdRange) -> Result<LinuxIdMapping> {
-    Ok(LinuxIdMappingBuilder::default().container_id(0u32).host_id(range.host_id).size(range.length).build()?)
 }
 
 fn make_namespaces(helper: &Helper, sandbox: &CreateSandbox) -> Result<()> {

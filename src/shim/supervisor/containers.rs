@@ -12,12 +12,12 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use nix::sched::CloneFlags;
-use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::Pid;
 
 use super::{Purpose, Running, Supervisor};
 use crate::error::{Context, Result};
 use crate::linux::cgroup::Cgroup;
+use crate::linux::files::pipe_if;
 use crate::linux::{now, process, terminal};
 use crate::shim::bundle::Bundle;
 use crate::shim::launch::Launch;
@@ -257,11 +257,8 @@ impl Supervisor<'_> {
 fn plumb(start: &Start, descriptors: Vec<OwnedFd>) -> Result<(Ends, Stdio)> {
     let mut descriptors = descriptors.into_iter();
     let listener = descriptors.next().ok_or_else(|| error!(Failed, "the request has no output socket"))?;
-    let pipe = |wanted: bool| {
-        Ok::<_, rustix::io::Errno>((wanted && !start.tty).then(|| pipe_with(PipeFlags::CLOEXEC)).transpose()?.unzip())
-    };
-    let (stdin, input) = pipe(start.stdin)?;
-    let ((out, stdout), (err, stderr)) = (pipe(true)?, pipe(true)?);
+    let (stdin, input) = pipe_if(start.stdin && !start.tty)?;
+    let ((out, stdout), (err, stderr)) = (pipe_if(!start.tty)?, pipe_if(!start.tty)?);
     let ends = Ends { listener, log: descriptors.next(), input, input_once: start.stdin_once, outputs: [out, err] };
     Ok((ends, Stdio { pipes: [stdin, stdout, stderr], tty: start.tty }))
 }

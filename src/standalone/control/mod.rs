@@ -12,13 +12,13 @@ use tonic::{Request, Response, Status, Streaming};
 
 use super::Standalone;
 use crate::error::Result;
+use crate::proto::Answer;
 use crate::proto::hull::control::v1::control_server::{Control, ControlServer};
 use crate::proto::hull::control::v1::{self as api};
 
 /// Room for the largest input, with its file names.
 const MAX_REQUEST: usize = 2 * super::manifest::MAX_INPUT;
 
-type Answer<T> = Result<Response<T>, Status>;
 /// What a streaming call produces, before and after its errors become statuses.
 type Messages<T> = BoxStream<'static, Result<T>>;
 type Replies<T> = BoxStream<'static, Result<T, Status>>;

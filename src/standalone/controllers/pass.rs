@@ -5,9 +5,10 @@ use std::collections::HashMap;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
+use crate::linux::random;
 use crate::standalone::kinds::Kind;
 use crate::standalone::manifest::defaults;
-use crate::standalone::object::{Json, Object, after, compact, name_letters, random};
+use crate::standalone::object::{Json, Object, after, compact, name_letters};
 use crate::standalone::selector::Selector;
 use crate::standalone::static_pods;
 use crate::standalone::store::Objects;

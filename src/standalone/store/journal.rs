@@ -16,7 +16,8 @@ use tracing::warn;
 
 use crate::error::{Context, Result};
 use crate::linux::files::{self, Flush};
-use crate::standalone::object::{Object, random};
+use crate::linux::random;
+use crate::standalone::object::Object;
 use crate::{ensure, error};
 
 const HEADER: &str = r#"{"version":1}"#;
