@@ -1,16 +1,20 @@
 //! Measures CRI runtimes side by side. `lab/bench` sets some up and runs this.
 
+mod daemon;
 mod far;
+mod full;
 mod node;
 mod pod;
 mod pods;
 mod pulls;
 mod report;
 mod runtime;
+mod scale;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use clap::builder::RangedU64ValueParser;
 use clap::{Parser, ValueEnum};
 use hull::error::{Context, Result};
 
@@ -40,12 +44,24 @@ struct Options {
     /// Pods on a full node
     #[arg(long, default_value_t = 110)]
     pods: usize,
+    /// Pods on the larger node of the `scale` rows
+    #[arg(long, default_value_t = 1000, value_parser = RangedU64ValueParser::<usize>::new().range(10..))]
+    scale: usize,
+    /// Time restarts too: end each daemon with SIGTERM, and run its command line again
+    #[arg(long)]
+    may_restart: bool,
     /// Also write every sample to this file
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
     /// Cargo passes this
     #[arg(long, hide = true)]
     bench: bool,
+}
+
+impl Options {
+    fn wants(&self, rows: Rows) -> bool {
+        self.rows.is_empty() || self.rows.contains(&rows)
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -61,6 +77,10 @@ enum Rows {
     Exec,
     /// Fill the node; its memory, lists, stats and one more start; empty it
     Full,
+    /// Restart the daemon of that full node. Needs --may-restart
+    Restart,
+    /// The first runtime's costs for each pod, with 100 and with 1,000 on the host's network
+    Scale,
     Logs,
     Pull,
     PullOneLayer,
@@ -94,7 +114,8 @@ async fn measure(options: &Options, report: &mut Report) -> Result<()> {
         report.add_runtime(name);
     }
     let Options { samples, rounds, .. } = *options;
-    for rows in Rows::value_variants().iter().filter(|rows| options.rows.is_empty() || options.rows.contains(rows)) {
+    let mut has_filled = false;
+    for rows in Rows::value_variants().iter().filter(|rows| options.wants(**rows)) {
         let name = rows.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default();
         eprintln!("measuring {name}");
         match rows {
@@ -103,7 +124,11 @@ async fn measure(options: &Options, report: &mut Report) -> Result<()> {
             Rows::Network => pods::on_pod_network(&all, options.built_in.as_deref(), samples, report).await,
             Rows::Cpu => pods::cpu(&all, rounds, report).await,
             Rows::Exec => pods::exec(&all, samples * 4, report).await,
-            Rows::Full => pods::full_node(&all, options.pods, rounds, report).await,
+            Rows::Full | Rows::Restart => match std::mem::replace(&mut has_filled, true) {
+                false => full::measure(&all, options, report).await,
+                true => Ok(()),
+            },
+            Rows::Scale => scale::measure(&all[0], options, report).await,
             Rows::Logs => pods::logs(&all, rounds, report).await,
             Rows::Pull => pulls::timed(&all, "large", rounds, report).await,
             Rows::PullOneLayer => pulls::timed(&all, "one-layer", rounds, report).await,

@@ -5,7 +5,6 @@ use std::io::{BufRead, BufReader};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use futures_util::{StreamExt, TryStreamExt, stream};
 use hull::ensure;
 use hull::error::Result;
 use hull::proto::v1::{self, NamespaceMode};
@@ -16,19 +15,22 @@ use crate::pod::{PATIENCE, Pod, WORKLOAD};
 use crate::report::Report;
 use crate::runtime::Runtime;
 
-const AT_ONCE: usize = 16;
 /// Lets one runtime's after-work end before the next one's turn.
 const PAUSE: Duration = Duration::from_millis(30);
 
 pub fn idle(all: &[Runtime], report: &mut Report) -> Result<()> {
     for runtime in all {
-        report.memory("PSS with no pods", &runtime.name, node::memory(runtime.pid, &node::pids()?, WORKLOAD)?);
+        report.memory("PSS with no pods", &runtime.name, idle_memory(runtime)?);
     }
     Ok(())
 }
 
+pub fn idle_memory(runtime: &Runtime) -> Result<u64> {
+    node::memory(runtime.pid(), &node::pids()?, WORKLOAD)
+}
+
 /// The times to start a pod, and to stop and remove it.
-async fn life(runtime: &Runtime, network: NamespaceMode) -> Result<(Duration, Duration)> {
+pub async fn life(runtime: &Runtime, network: NamespaceMode) -> Result<(Duration, Duration)> {
     let mut pod = Pod::prepare(runtime, network)?;
     sleep(PAUSE).await;
     let start = pod.start().await?;
@@ -37,7 +39,7 @@ async fn life(runtime: &Runtime, network: NamespaceMode) -> Result<(Duration, Du
 }
 
 /// A runtime's first pod is not counted: it may pull a pause image or make a bridge.
-async fn warm_up(all: &[Runtime], network: NamespaceMode) -> Result<()> {
+pub async fn warm_up(all: &[Runtime], network: NamespaceMode) -> Result<()> {
     for runtime in all {
         life(runtime, network).await?;
     }
@@ -115,7 +117,7 @@ pub async fn cpu(all: &[Runtime], rounds: usize, report: &mut Report) -> Result<
     Ok(())
 }
 
-fn prepare(runtime: &Runtime, network: NamespaceMode, count: usize) -> Result<Vec<Pod<'_>>> {
+pub fn prepare(runtime: &Runtime, network: NamespaceMode, count: usize) -> Result<Vec<Pod<'_>>> {
     (0..count).map(|_| Pod::prepare(runtime, network)).collect()
 }
 
@@ -135,58 +137,6 @@ pub async fn exec(all: &[Runtime], samples: usize, report: &mut Report) -> Resul
     }
     for pod in pods.values() {
         pod.remove().await?;
-    }
-    Ok(())
-}
-
-pub async fn full_node(all: &[Runtime], count: usize, rounds: usize, report: &mut Report) -> Result<()> {
-    warm_up(all, NamespaceMode::Pod).await?;
-    for runtime in turns(all, rounds) {
-        let name = &runtime.name;
-        let mut pods = prepare(runtime, NamespaceMode::Pod, count)?;
-        node::settle().await?;
-        let (older, began) = (node::pids()?, Instant::now());
-        stream::iter(&mut pods).map(Pod::start).buffer_unordered(AT_ONCE).try_collect::<Vec<_>>().await?;
-        report.time(&format!("Start {count} pods, {AT_ONCE} at a time, CNI"), name, began.elapsed());
-        node::settle().await?;
-        report.memory(
-            &format!("PSS of all but the workloads, {count} pods"),
-            name,
-            node::memory(runtime.pid, &older, WORKLOAD)?,
-        );
-        while_full(runtime, count, report).await?;
-        let began = Instant::now();
-        stream::iter(&pods).map(Pod::remove).buffer_unordered(AT_ONCE).try_collect::<Vec<_>>().await?;
-        report.time(&format!("Remove those {count}"), name, began.elapsed());
-    }
-    Ok(())
-}
-
-async fn while_full(runtime: &Runtime, count: usize, report: &mut Report) -> Result<()> {
-    let (mut cri, name) = (runtime.cri(), &runtime.name);
-    for _ in 0..50 {
-        let began = Instant::now();
-        let sandboxes = cri.list_pod_sandbox(v1::ListPodSandboxRequest::default()).await?.into_inner().items;
-        let containers = cri.list_containers(v1::ListContainersRequest::default()).await?.into_inner().containers;
-        report.time(&format!("List sandboxes and containers, {count} pods"), name, began.elapsed());
-        ensure!(sandboxes.len().min(containers.len()) >= count, Failed, "{name}: the lists are incomplete");
-    }
-    for _ in 0..7 {
-        let began = Instant::now();
-        let stats = cri.list_container_stats(v1::ListContainerStatsRequest::default()).await?.into_inner().stats;
-        report.time(&format!("ListContainerStats, {count} pods"), name, began.elapsed());
-        ensure!(
-            stats.iter().filter(|stats| stats.cpu.is_some()).count() >= count,
-            Failed,
-            "{name}: the stats are incomplete"
-        );
-    }
-    for _ in 0..7 {
-        report.time(
-            &format!("Start a pod beside {count}, host network"),
-            name,
-            life(runtime, NamespaceMode::Node).await?.0,
-        );
     }
     Ok(())
 }

@@ -55,7 +55,7 @@ pub async fn giant(runtime: &Runtime, report: &mut Report) -> Result<()> {
     let time = loop {
         tokio::select! {
             time = &mut pull => break time?,
-            () = sleep(Duration::from_millis(10)) => peak = peak.max(node::resident_bytes(runtime.pid)?),
+            () = sleep(Duration::from_millis(10)) => peak = peak.max(node::resident_bytes(runtime.pid())?),
         }
     };
     report.time("Pull one 5 GB layer, then sync", &runtime.name, time);

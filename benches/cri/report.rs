@@ -37,7 +37,7 @@ impl Report {
         self.add(title, "MiB", runtime, bytes as f64 / f64::from(1 << 20));
     }
 
-    fn add(&mut self, title: &str, unit: &'static str, runtime: &str, value: f64) {
+    pub fn add(&mut self, title: &str, unit: &'static str, runtime: &str, value: f64) {
         let index = self.rows.iter().position(|row| row.title == title).unwrap_or_else(|| {
             self.rows.push(Row { title: title.into(), unit, samples: BTreeMap::new() });
             self.rows.len() - 1

@@ -1,21 +1,27 @@
 //! One runtime under test.
 
+use std::cell::Cell;
 use std::path::Path;
+use std::time::{Duration, Instant};
 
-use hull::error;
 use hull::error::{Context, Result};
 use hull::proto::v1::image_service_client::ImageServiceClient;
 use hull::proto::v1::runtime_service_client::RuntimeServiceClient;
-use hull::proto::v1::{self, CgroupDriver};
+use hull::proto::v1::{self, CgroupDriver, ContainerState, PodSandboxState};
+use hull::{ensure, error};
 use tokio::net::UnixStream;
+use tokio::time::{sleep, timeout};
 use tonic::transport::{Channel, Endpoint};
+
+use crate::pod::PATIENCE;
+use crate::{daemon, node};
 
 const WORKLOAD_IMAGE: &str = "docker.io/library/busybox:1.36";
 
 pub struct Runtime {
     pub name: String,
     /// Of the process that listens on the socket.
-    pub pid: i32,
+    pid: Cell<i32>,
     pub uses_systemd: bool,
     /// The id of the image that every pod runs.
     pub image: v1::ImageSpec,
@@ -32,7 +38,9 @@ impl Runtime {
             async move { UnixStream::connect(socket).await.map(hyper_util::rt::TokioIo::new) }
         });
         let channel = Endpoint::from_static("http://localhost").connect_with_connector(dial).await?;
-        let mut runtime = Self { name: name.into(), pid, uses_systemd: false, image: spec(WORKLOAD_IMAGE), channel };
+        let mut runtime =
+            Self { name: name.into(), pid: pid.into(), uses_systemd: false, image: spec(WORKLOAD_IMAGE), channel };
+        runtime.await_pods(0).await?;
         // Older runtimes lack this call, and a kubelet then keeps its default of cgroupfs.
         let config = runtime.cri().runtime_config(v1::RuntimeConfigRequest {}).await.ok();
         let driver = config.and_then(|config| config.into_inner().linux).map(|linux| linux.cgroup_driver());
@@ -43,6 +51,48 @@ impl Runtime {
 
     pub fn cri(&self) -> RuntimeServiceClient<Channel> {
         RuntimeServiceClient::new(self.channel.clone())
+    }
+
+    pub fn pid(&self) -> i32 {
+        self.pid.get()
+    }
+
+    /// Lists all sandboxes and containers, and gives the lesser count of running ones.
+    pub async fn running_pods(&self) -> Result<usize> {
+        let sandboxes = self.cri().list_pod_sandbox(v1::ListPodSandboxRequest::default()).await?.into_inner().items;
+        let containers =
+            self.cri().list_containers(v1::ListContainersRequest::default()).await?.into_inner().containers;
+        let ready = sandboxes.iter().filter(|sandbox| sandbox.state() == PodSandboxState::SandboxReady).count();
+        Ok(containers
+            .iter()
+            .filter(|container| container.state() == ContainerState::ContainerRunning)
+            .count()
+            .min(ready))
+    }
+
+    /// Some daemons listen before they can answer.
+    async fn await_pods(&self, count: usize) -> Result<()> {
+        let began = Instant::now();
+        loop {
+            let running = self.running_pods().await;
+            if running.as_ref().is_ok_and(|running| *running >= count) {
+                return Ok(());
+            }
+            ensure!(began.elapsed() < PATIENCE, Timeout, "{}: {} of {count} pods run", self.name, running?);
+            // Asking too often would slow a long recovery, and too seldom would blur a short one.
+            sleep(began.elapsed() / 50).await;
+        }
+    }
+
+    /// The time from the start of the new daemon until it lists that many running pods.
+    pub async fn restart(&self, pods: usize) -> Result<Duration> {
+        let stopped = timeout(PATIENCE, daemon::stop(self.pid())).await;
+        let mut command = stopped.context(|| format!("{}: stop the daemon", self.name))??;
+        node::settle().await?;
+        let began = Instant::now();
+        self.pid.set(command.spawn()?.id().unwrap_or_default().cast_signed());
+        self.await_pods(pods).await?;
+        Ok(began.elapsed())
     }
 
     pub async fn pull(&self, image: &str) -> Result<String> {
