@@ -12,7 +12,7 @@ BUILT := $(or $(CARGO_TARGET_DIR),target)/$(shell rustc --print host-tuple)
 runner = --config 'target."cfg(unix)".runner="$(AS_ROOT) $(1)"'
 SHELL_SCRIPTS = $(shell grep -ls '^\#!/usr/bin/env bash' lab/* .ci/* packaging/*) packaging/postinst packaging/prerm
 
-.PHONY: run test test-kubelet test-kubelet-guest test-guest bench deb lint vendor packages-run packages-test
+.PHONY: run test test-kubelet test-kubelet-guest test-guest fuzz bench deb lint vendor packages-run packages-test
 
 run:
 	lab/install build node
@@ -20,7 +20,7 @@ run:
 	$(AS_ROOT) lab/testnode $(BUILT)/debug/hull run examples/hello.yaml
 
 test: $(HULL_TEST_IMAGES)/debian.txt
-	cargo test --locked $(call runner) --lib --test integration -- $(ARGS)
+	cargo test --locked $(call runner) --lib --test properties --test integration -- $(ARGS)
 
 test-kubelet: $(HULL_TEST_IMAGES)/built $(KUBE)/bin/kubelet | packages-test
 	cargo test --locked $(call runner) --test kubelet -- $(ARGS)
@@ -33,6 +33,12 @@ test-kubelet-guest: $(HULL_TEST_IMAGES)/built $(KUBE)/bin/kubelet $(GUEST)/root.
 
 test-guest: $(HULL_TEST_IMAGES)/debian.txt $(GUEST)/root.img
 	cargo test --locked $(call runner,lab/in-guest $(GUEST)) --test integration -- --skip heavy:: $(ARGS)
+
+# ARGS: seconds for each target, then the targets.
+fuzz:
+	lab/install build fuzz
+	RUSTC_WORKSPACE_WRAPPER=$(CURDIR)/lab/fuzz cargo test --locked $(call runner,lab/fuzz) --features fuzz --test fuzz \
+	  -- target/fuzz $(or $(ARGS),600)
 
 bench: $(HULL_TEST_IMAGES)/bench-built
 	cargo build --locked --release

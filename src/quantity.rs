@@ -136,18 +136,14 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
-        #[test]
-        fn printing_loses_nothing(text in "-?[0-9]{1,6}(\\.[0-9]{0,12})?(|n|u|m|k|M|G|Ki|Mi|Gi|e-?[0-9])") {
-            let quantity: Quantity = text.parse().unwrap();
-            prop_assert_eq!(quantity.to_string().parse::<Quantity>().unwrap().nanos, quantity.nanos);
-        }
+    #[test]
+    fn printing_loses_nothing(text in "-?[0-9]{1,6}(\\.[0-9]{0,12})?(|n|u|m|k|M|G|Ki|Mi|Gi|e-?[0-9])") {
+        let quantity: Quantity = text.parse().unwrap();
+        prop_assert_eq!(quantity.to_string().parse::<Quantity>().unwrap().nanos, quantity.nanos);
+    }
 
-        #[test]
-        fn no_text_causes_a_panic(text in "[-+]?[0-9.]{0,45}([eE][-+]?[0-9]{0,4}|[a-zA-Zé]{0,2})") {
-            prop_assert!(text.parse::<Quantity>().map_or(true, |quantity| !quantity.rounded().to_string().is_empty()));
-        }
     }
 
     #[test]

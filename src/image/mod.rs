@@ -20,7 +20,7 @@ mod registry;
 mod settings;
 mod stack;
 mod store;
-mod unpack;
+pub mod unpack;
 mod work;
 
 pub use catalog::Image;

@@ -20,7 +20,7 @@ struct Row {
 
 /// One download, which several pulls may be watching.
 #[derive(Default)]
-pub(super) struct Transfer {
+pub struct Transfer {
     pub received: AtomicU64,
     pub unpacked: AtomicBool,
 }

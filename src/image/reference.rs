@@ -139,22 +139,4 @@ mod tests {
             assert!(bad.parse::<Reference>().is_err(), "{bad}");
         }
     }
-
-    #[test]
-    fn any_accepted_name_reads_back_the_same_and_is_safe_in_a_url() {
-        use proptest::test_runner::{Config, RngAlgorithm, TestRng, TestRunner};
-        let config = Config { cases: 20_000, failure_persistence: None, ..Config::default() };
-        let mut runner = TestRunner::new_with_rng(config, TestRng::deterministic_rng(RngAlgorithm::ChaCha));
-        let names = "([a-cA1]{1,3}|[./:]|[-_@%?#\\[\\] é]|localhost|\\.\\.|:5000/){1,7}";
-        let checked = runner.run(&names, |text| {
-            if let Ok(name) = text.parse::<Reference>() {
-                assert_eq!(name.to_string().parse::<Reference>().unwrap(), name);
-                let path = format!("/v2/{}/manifests/{}", name.repository, name.version);
-                let url = reqwest::Url::parse(&format!("https://{}{path}", name.host)).unwrap();
-                assert_eq!((url.path(), url.username(), url.query()), (&*path, "", None));
-            }
-            Ok(())
-        });
-        checked.unwrap();
-    }
 }

@@ -45,21 +45,31 @@ impl Launch {
         keep: &[BorrowedFd],
         work: impl FnOnce(&Child, Reporter) -> Result<()>,
     ) -> Result<Self> {
-        let (socket, theirs) = message::pair()?;
-        rustix::io::ioctl_fionbio(&socket, true)?;
-        rustix::net::sockopt::set_socket_passcred(&socket, true)?;
+        let (socket, theirs) = Self::sockets()?;
         let keep = [keep, &[theirs.as_fd()]].concat();
         let body = |child: &Child| {
             let reporter = Reporter(theirs.as_fd());
             work(child, reporter).inspect_err(|error| reporter.conclude(Err(error.clone()))).map_or(1, |()| 0)
         };
         let helper = threads.spawn(namespaces, cgroup, &keep, body).context(|| "clone a helper")?;
+        Ok(Self::of(helper, socket))
+    }
+
+    /// The shim's end, which learns who sent each report, and the helper's.
+    pub fn sockets() -> Result<(OwnedFd, OwnedFd)> {
+        let (ours, theirs) = message::pair()?;
+        rustix::io::ioctl_fionbio(&ours, true)?;
+        rustix::net::sockopt::set_socket_passcred(&ours, true)?;
+        Ok((ours, theirs))
+    }
+
+    pub fn of(helper: Pid, socket: OwnedFd) -> Self {
         let deadline = Instant::now() + PATIENCE;
-        Ok(Self { socket, deadline, helper, pid: helper, is_exposed: false, failure: None, stage: None, handle: None })
+        Self { socket, deadline, helper, pid: helper, is_exposed: false, failure: None, stage: None, handle: None }
     }
 
     /// Takes the reports that have arrived. Returns whether the launch is over.
-    pub fn read_reports(&mut self, threads: SingleThreaded, bundle: Option<&Bundle>) -> bool {
+    pub fn read_reports(&mut self, hooks: Option<(SingleThreaded, &Bundle)>) -> bool {
         while self.failure.is_none() {
             let (body, mut enclosures) = match message::receive_with_sender::<Report>(&self.socket) {
                 Ok(Some((report, enclosures))) => (report.body, enclosures),
@@ -68,10 +78,14 @@ impl Launch {
                     self.abort(format!("the set-up took over {PATIENCE:?}; a volume or a hook may be hanging"));
                     break;
                 }
+                Err(error) if error.kind() == ErrorKind::InvalidData => {
+                    self.abort("a report on the set-up was garbled".into());
+                    break;
+                }
                 Ok(None) | Err(_) => break,
             };
             let is_believed = !self.is_exposed || (enclosures.sender == Some(self.helper) && self.pid == self.helper);
-            match (body, bundle) {
+            match (body, hooks) {
                 (Some(report::Body::Failed(cause)), _) => {
                     self.abort(cause[..cause.floor_char_boundary(MAX_MESSAGE)].into())
                 }
@@ -81,7 +95,7 @@ impl Launch {
                 (Some(report::Body::Terminal(_) | report::Body::Network(_)), _) => {
                     self.handle = enclosures.descriptors.pop()
                 }
-                (Some(report::Body::RunHooks(_)), Some(bundle)) => self.run_hooks(threads, bundle),
+                (Some(report::Body::RunHooks(_)), Some((threads, bundle))) => self.run_hooks(threads, bundle),
                 _ => {}
             }
         }

@@ -14,7 +14,7 @@ pub mod bundle;
 pub mod client;
 mod descendants;
 pub mod hooks;
-mod launch;
+pub mod launch;
 pub mod launcher;
 mod link;
 mod output;

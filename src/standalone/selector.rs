@@ -181,22 +181,16 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
-        #[test]
-        fn a_requirement_and_its_opposite_never_agree(key in "[ab]", value in "[xy]?", labels in prop::collection::btree_map("[ab]", "[xy]?", 0..3)) {
-            let holds = |text: String| Selector::parse_labels(&text).unwrap().matches(&serde_json::json!(labels));
-            prop_assert_eq!(holds(format!("{key} = {value}")), labels.get(&key) == Some(&value));
-            prop_assert_ne!(holds(format!("{key}=={value}")), holds(format!("{key}!={value}")));
-            prop_assert_ne!(holds(format!("{key} in ({value}, z)")), holds(format!("{key} notin (z,{value})")));
-            prop_assert_ne!(holds(format!("!{key}")), holds(key));
-        }
+    #[test]
+    fn a_requirement_and_its_opposite_never_agree(key in "[ab]", value in "[xy]?", labels in prop::collection::btree_map("[ab]", "[xy]?", 0..3)) {
+        let holds = |text: String| Selector::parse_labels(&text).unwrap().matches(&serde_json::json!(labels));
+        prop_assert_eq!(holds(format!("{key} = {value}")), labels.get(&key) == Some(&value));
+        prop_assert_ne!(holds(format!("{key}=={value}")), holds(format!("{key}!={value}")));
+        prop_assert_ne!(holds(format!("{key} in ({value}, z)")), holds(format!("{key} notin (z,{value})")));
+        prop_assert_ne!(holds(format!("!{key}")), holds(key));
+    }
 
-        #[test]
-        fn what_is_read_prints_as_the_same_selector(text in "([ab1é]|[=!<>(), ]| in | notin ){0,8}") {
-            if let Ok(selector) = Selector::parse_labels(&text) {
-                prop_assert_eq!(Selector::parse_labels(&selector.to_string()).unwrap(), selector);
-            }
-        }
     }
 }

@@ -12,7 +12,7 @@ mod channel;
 mod command;
 mod port_forward;
 mod server;
-mod spdy;
+pub mod spdy;
 mod upgrade;
 mod websocket;
 

@@ -48,7 +48,9 @@ async fn live(node: &Node, spec: PodSpec, patience: Duration) {
         fs::write(&runs, "").unwrap();
     };
     until("the workload runs", async || !fs::read(&runs).unwrap().is_empty()).await;
-    assert_eq!((node.sandboxes().await.len(), node.containers().await.len()), (1, 1));
+    // What a killed daemon left half-made is listed until the next one has undone it, in the background.
+    let listed = async || (node.sandboxes().await.len(), node.containers().await.len());
+    until("only this pod is listed", async || listed().await == (1, 1)).await;
 
     insist(node, patience, async || {
         node.cri().stop_container(v1::StopContainerRequest { container_id: container.id.clone(), timeout: 0 }).await

@@ -199,7 +199,7 @@ impl Supervisor<'_> {
                 Purpose::Container(id) => self.containers.get(id).map(|container| &container.bundle),
                 Purpose::Pause | Purpose::Exec(_) => None,
             };
-            if launch.read_reports(self.threads, bundle) {
+            if launch.read_reports(bundle.map(|bundle| (self.threads, bundle))) {
                 let (purpose, ticket, launch) = self.launches.remove(index);
                 self.finish_launch(purpose, ticket, launch);
             } else {
