@@ -11,9 +11,11 @@ use crate::pod::{Pod, WORKLOAD};
 use crate::pods::{life, prepare, turns, warm_up};
 use crate::report::Report;
 use crate::runtime::Runtime;
-use crate::{Options, Rows, node};
+use crate::{Options, Rows, node, probes};
 
 const AT_ONCE: usize = 16;
+const EXTRA_MOUNTS: usize = 1000;
+const PROBED: usize = 100;
 
 pub struct FullNode<'a> {
     runtime: &'a Runtime,
@@ -76,6 +78,14 @@ pub async fn measure(all: &[Runtime], options: &Options, report: &mut Report) ->
                 report.time(&format!("ListContainerStats, {count} pods"), name, full.stats().await?);
             }
             one_more(&format!("Start a pod beside {count}, host network"), runtime, report).await?;
+        }
+        if options.wants(Rows::Mounts) {
+            let _mounts = node::Mounts::new(EXTRA_MOUNTS)?;
+            node::settle().await?;
+            one_more(&format!("Start a pod beside {count} and {EXTRA_MOUNTS} more mounts"), runtime, report).await?;
+        }
+        if options.wants(Rows::Probes) {
+            probes::each_second(runtime, &full.pods[..count.min(PROBED)], report).await?;
         }
         if options.wants(Rows::Restart) && options.may_restart {
             report.time(&format!("Restart the daemon, {count} pods"), name, full.restart().await?);

@@ -3,13 +3,17 @@
 mod daemon;
 mod far;
 mod full;
+mod logs;
 mod node;
 mod pod;
 mod pods;
+mod probes;
 mod pulls;
 mod report;
 mod runtime;
 mod scale;
+mod shapes;
+mod streams;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -35,10 +39,10 @@ struct Options {
     /// A second daemon of the first runtime that uses its built-in network instead of CNI
     #[arg(long, value_name = "SOCKET")]
     built_in: Option<PathBuf>,
-    /// Samples of each quick measurement
+    /// Samples of each quick measurement. `exec` takes four times as many, and `shapes` a tenth
     #[arg(long, default_value_t = 50)]
     samples: usize,
-    /// Samples of each slow one: full nodes, logs and pulls
+    /// Samples of each slow one: full nodes, logs, large streams and pulls
     #[arg(long, default_value_t = 3)]
     rounds: usize,
     /// Pods on a full node
@@ -74,14 +78,26 @@ enum Rows {
     Network,
     /// CPU time of a pod's whole life
     Cpu,
+    /// Start a pod with 10 containers, 30 mounts, seccomp, a user namespace or 100 layers
+    Shapes,
+    /// ExecSync
     Exec,
+    /// Exec, attach and port-forward: the first byte, and 64 MiB
+    Streams,
     /// Fill the node; its memory, lists, stats and one more start; empty it
     Full,
+    /// One more start on that full node, with 1,000 extra mounts
+    Mounts,
+    /// Probe 100 pods of that full node each second
+    Probes,
     /// Restart the daemon of that full node. Needs --may-restart
     Restart,
     /// The first runtime's costs for each pod, with 100 and with 1,000 on the host's network
     Scale,
     Logs,
+    LogsShort,
+    LogsLong,
+    LogsTty,
     Pull,
     PullOneLayer,
     PullManyLayers,
@@ -123,13 +139,20 @@ async fn measure(options: &Options, report: &mut Report) -> Result<()> {
             Rows::Host => pods::on_host_network(&all, samples, report).await,
             Rows::Network => pods::on_pod_network(&all, options.built_in.as_deref(), samples, report).await,
             Rows::Cpu => pods::cpu(&all, rounds, report).await,
-            Rows::Exec => pods::exec(&all, samples * 4, report).await,
-            Rows::Full | Rows::Restart => match std::mem::replace(&mut has_filled, true) {
-                false => full::measure(&all, options, report).await,
-                true => Ok(()),
-            },
+            Rows::Shapes => shapes::measure(&all, samples.div_ceil(10), report).await,
+            Rows::Exec => probes::one_at_a_time(&all, samples * 4, report).await,
+            Rows::Streams => streams::measure(&all, samples, rounds, report).await,
+            Rows::Full | Rows::Mounts | Rows::Probes | Rows::Restart => {
+                match std::mem::replace(&mut has_filled, true) {
+                    false => full::measure(&all, options, report).await,
+                    true => Ok(()),
+                }
+            }
             Rows::Scale => scale::measure(&all[0], options, report).await,
-            Rows::Logs => pods::logs(&all, rounds, report).await,
+            Rows::Logs => logs::measure(&all, logs::USUAL, rounds, report).await,
+            Rows::LogsShort => logs::measure(&all, logs::SHORT, rounds, report).await,
+            Rows::LogsLong => logs::measure(&all, logs::LONG, rounds, report).await,
+            Rows::LogsTty => logs::measure(&all, logs::TTY, rounds, report).await,
             Rows::Pull => pulls::timed(&all, "large", rounds, report).await,
             Rows::PullOneLayer => pulls::timed(&all, "one-layer", rounds, report).await,
             Rows::PullManyLayers => pulls::timed(&all, "many-layers", rounds, report).await,

@@ -1,18 +1,20 @@
-//! What the kernel says about the node: processes, memory, CPU time and file changes.
+//! What the kernel says about the node: processes, memory, CPU time, cgroups, mounts and file changes.
 
 use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io::Read;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use hull::error;
 use hull::error::Result;
-use hull::linux::files;
+use hull::linux::{files, mount};
+use hull::{ensure, error};
 use procfs::process::{Process, all_processes};
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
+use rustix::mount::MountFlags;
 use tokio::sync::Notify;
 use tokio::time::sleep;
 
@@ -91,6 +93,9 @@ fn cgroup_folders(path: &str) -> Result<Vec<PathBuf>> {
 
 /// Makes a pod's cgroup, as a kubelet does before it calls the runtime.
 pub fn create_cgroup(path: &str) -> Result<()> {
+    if let Some(slice) = slice(path) {
+        return systemctl("start", slice);
+    }
     for folder in cgroup_folders(path)? {
         let missing: Vec<_> = folder.ancestors().take_while(|folder| !folder.exists()).collect();
         for folder in missing.into_iter().rev() {
@@ -111,8 +116,40 @@ pub fn create_cgroup(path: &str) -> Result<()> {
 
 /// One that a runtime has not quite left yet stays until the node ends.
 pub fn remove_cgroup(path: &str) -> Result<()> {
+    if let Some(slice) = slice(path) {
+        return systemctl("stop", slice);
+    }
     cgroup_folders(path)?.iter().for_each(|folder| drop(fs::remove_dir(folder)));
     Ok(())
+}
+
+fn slice(path: &str) -> Option<&str> {
+    path.rsplit('/').next().filter(|name| name.ends_with(".slice"))
+}
+
+fn systemctl(verb: &str, unit: &str) -> Result<()> {
+    ensure!(Command::new("systemctl").args([verb, unit]).status()?.success(), Failed, "systemctl {verb} {unit} failed");
+    Ok(())
+}
+
+/// While it lives, the node has more mounts, like those of other pods' volumes.
+pub struct Mounts(PathBuf);
+
+impl Mounts {
+    pub fn new(count: usize) -> Result<Self> {
+        let mounts = Self("/var/lib/kubelet/bench/volumes".into());
+        for folder in std::iter::once(mounts.0.clone()).chain((1..count).map(|n| mounts.0.join(n.to_string()))) {
+            fs::create_dir_all(&folder)?;
+            rustix::mount::mount("tmpfs", &folder, "tmpfs", MountFlags::empty(), None)?;
+        }
+        Ok(mounts)
+    }
+}
+
+impl Drop for Mounts {
+    fn drop(&mut self) {
+        drop(mount::unmount(&self.0));
+    }
 }
 
 pub static FILE_CHANGED: Notify = Notify::const_new();

@@ -7,6 +7,8 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+use futures_util::future::try_join_all;
+use hull::ensure;
 use hull::error::{Context, Result};
 use hull::linux::files;
 use hull::proto::v1::{self, NamespaceMode, security_profile::ProfileType};
@@ -19,19 +21,20 @@ use crate::runtime::Runtime;
 pub const WORKLOAD: &str = "sleep 86400";
 pub const PATIENCE: Duration = Duration::from_secs(300);
 const LOG: &str = "app/0.log";
+const NAME_LABEL: &str = "io.kubernetes.container.name";
 const MASKED: &str = "/proc/asound /proc/acpi /proc/interrupts /proc/kcore /proc/keys /proc/latency_stats \
     /proc/timer_list /proc/timer_stats /proc/sched_debug /proc/scsi /sys/firmware /sys/devices/virtual/powercap";
 const READ_ONLY: &str = "/proc/bus /proc/fs /proc/irq /proc/sys /proc/sysrq-trigger";
 
 pub struct Pod<'a> {
-    runtime: &'a Runtime,
+    pub runtime: &'a Runtime,
     /// The kubelet's files for this pod, and its logs.
     pub folder: PathBuf,
     cgroup: String,
     sandbox: v1::PodSandboxConfig,
-    container: v1::ContainerConfig,
-    sandbox_id: String,
-    pub container_id: String,
+    containers: Vec<v1::ContainerConfig>,
+    pub sandbox_id: String,
+    container_ids: Vec<String>,
 }
 
 impl<'a> Pod<'a> {
@@ -51,9 +54,7 @@ impl<'a> Pod<'a> {
             ),
             false => format!("/kubepods/burstable/pod{uid}"),
         };
-        if !runtime.uses_systemd {
-            node::create_cgroup(&cgroup).context(|| format!("create the cgroup {cgroup}"))?;
-        }
+        node::create_cgroup(&cgroup).context(|| format!("create the cgroup {cgroup}"))?;
         let namespaces =
             v1::NamespaceOption { network: network.into(), pid: NamespaceMode::Container.into(), ..Default::default() };
         let sandbox = sandbox_config(&uid, &folder, &cgroup, &namespaces);
@@ -63,21 +64,84 @@ impl<'a> Pod<'a> {
             folder,
             cgroup,
             sandbox,
-            container,
+            containers: vec![container],
             sandbox_id: String::new(),
-            container_id: String::new(),
+            container_ids: Vec::new(),
         };
         Ok(pod.running("echo ready"))
     }
 
     /// The workload runs `script`, then waits for SIGTERM. It sees the folder's `token` at `$TOKEN`.
     pub fn running(mut self, script: &str) -> Self {
-        self.container.command =
+        self.container().command =
             vec!["sh".into(), "-c".into(), format!("trap 'exit 0' TERM; {script}; {WORKLOAD} & wait")];
         self
     }
 
-    /// The time from the first call until the workload's first line is in its log.
+    pub fn container(&mut self) -> &mut v1::ContainerConfig {
+        &mut self.containers[0]
+    }
+
+    pub fn container_id(&self) -> String {
+        self.container_ids[0].clone()
+    }
+
+    fn security(&mut self) -> &mut v1::LinuxContainerSecurityContext {
+        self.container().linux.get_or_insert_default().security_context.get_or_insert_default()
+    }
+
+    pub fn with_containers(mut self, count: usize) -> Self {
+        for index in 1..count {
+            let (mut other, name) = (self.container().clone(), format!("app-{index}"));
+            other.log_path = format!("app/{name}.log");
+            other.labels.insert(NAME_LABEL.into(), name.clone());
+            other.metadata = Some(v1::ContainerMetadata { name, attempt: 0 });
+            self.containers.push(other);
+        }
+        self
+    }
+
+    pub fn with_mounts(mut self, count: usize) -> Result<Self> {
+        for index in self.container().mounts.len()..count {
+            let volume = self.folder.join(format!("volume-{index}"));
+            fs::create_dir(&volume)?;
+            self.container().mounts.push(mount(&volume, &format!("/mnt/{index}"), index % 2 == 0));
+        }
+        Ok(self)
+    }
+
+    pub fn with_seccomp(mut self) -> Self {
+        self.security().seccomp = profile(ProfileType::RuntimeDefault);
+        self
+    }
+
+    /// Each pod has a range of its own, and its volumes are id-mapped.
+    pub fn with_user_namespace(mut self) -> Self {
+        static RANGE: AtomicU32 = AtomicU32::new(1);
+        let ids = vec![v1::IdMapping { host_id: RANGE.fetch_add(1, Relaxed) << 16, container_id: 0, length: 1 << 16 }];
+        for mount in &mut self.container().mounts {
+            (mount.uid_mappings, mount.gid_mappings) = (ids.clone(), ids.clone());
+        }
+        let namespaces = self.security().namespace_options.get_or_insert_default();
+        namespaces.userns_options =
+            Some(v1::UserNamespace { mode: NamespaceMode::Pod.into(), uids: ids.clone(), gids: ids });
+        let namespaces = Some(namespaces.clone());
+        self.sandbox.linux.get_or_insert_default().security_context.get_or_insert_default().namespace_options =
+            namespaces;
+        self
+    }
+
+    pub fn with_image(mut self, image: v1::ImageSpec) -> Self {
+        self.container().image = Some(image);
+        self
+    }
+
+    pub async fn started(mut self) -> Result<Self> {
+        self.start().await?;
+        Ok(self)
+    }
+
+    /// The time from the first call until each workload's first line is in its log.
     pub async fn start(&mut self) -> Result<Duration> {
         let _watch = Watch::new(&self.folder.join("app"))?;
         let began = Instant::now();
@@ -85,7 +149,7 @@ impl<'a> Pod<'a> {
         let first_line = async {
             loop {
                 let changed = FILE_CHANGED.notified();
-                if self.log_ends_with("ready\n") {
+                if self.logs_end_near("ready\n") {
                     return began.elapsed();
                 }
                 changed.await;
@@ -94,20 +158,23 @@ impl<'a> Pod<'a> {
         timeout(PATIENCE, first_line).await.context(|| format!("{}: wait for the first line", self.runtime.name))
     }
 
-    /// Gives the moment just before StartContainer.
+    /// Gives the moment just before the last StartContainer.
     pub async fn launch(&mut self) -> Result<Instant> {
         let (mut cri, name) = (self.runtime.cri(), &self.runtime.name);
         let request = v1::RunPodSandboxRequest { config: Some(self.sandbox.clone()), ..Default::default() };
         self.sandbox_id = cri.run_pod_sandbox(request).await.context(|| name)?.into_inner().pod_sandbox_id;
-        let request = v1::CreateContainerRequest {
-            pod_sandbox_id: self.sandbox_id.clone(),
-            config: Some(self.container.clone()),
-            sandbox_config: Some(self.sandbox.clone()),
-        };
-        let container = cri.create_container(request).await.context(|| name)?.into_inner();
-        self.container_id = container.container_id.clone();
-        let starting = Instant::now();
-        cri.start_container(container).await.context(|| name)?;
+        let mut starting = Instant::now();
+        for config in &self.containers {
+            let request = v1::CreateContainerRequest {
+                pod_sandbox_id: self.sandbox_id.clone(),
+                config: Some(config.clone()),
+                sandbox_config: Some(self.sandbox.clone()),
+            };
+            let container = cri.create_container(request).await.context(|| name)?.into_inner();
+            self.container_ids.push(container.container_id.clone());
+            starting = Instant::now();
+            cri.start_container(container).await.context(|| name)?;
+        }
         Ok(starting)
     }
 
@@ -115,26 +182,30 @@ impl<'a> Pod<'a> {
         self.folder.join(LOG)
     }
 
-    pub fn log_ends_with(&self, text: &str) -> bool {
-        let tail = || {
-            let (file, mut tail) = (File::open(self.log()).ok()?, vec![0; text.len()]);
-            file.read_exact_at(&mut tail, file.metadata().ok()?.len().checked_sub(text.len() as u64)?).ok()?;
-            Some(tail)
+    /// Whether the last bytes of every container's log hold the text.
+    pub fn logs_end_near(&self, text: &str) -> bool {
+        let holds = |container: &v1::ContainerConfig| {
+            let (file, mut tail) = (File::open(self.folder.join(&container.log_path)).ok()?, [0; 128]);
+            let count = file.read_at(&mut tail, file.metadata().ok()?.len().saturating_sub(128)).ok()?;
+            memchr::memmem::find(&tail[..count], text.as_bytes())
         };
-        tail().is_some_and(|tail| tail == text.as_bytes())
+        self.containers.iter().all(|container| holds(container).is_some())
     }
 
-    /// The time that the kubelet's four calls take.
+    /// The time that the kubelet's calls take. After a failed start, it removes what there is.
     pub async fn remove(&self) -> Result<Duration> {
         let (mut cri, name) = (self.runtime.cri(), &self.runtime.name);
-        let (container_id, sandbox) =
-            (self.container_id.clone(), v1::SandboxId { pod_sandbox_id: self.sandbox_id.clone() });
+        ensure!(!self.sandbox_id.is_empty(), NotFound, "{name}: the pod has no sandbox");
+        let sandbox = v1::SandboxId { pod_sandbox_id: self.sandbox_id.clone() };
+        let stop = async |container_id| {
+            self.runtime.cri().stop_container(v1::StopContainerRequest { container_id, timeout: 30 }).await
+        };
         let began = Instant::now();
-        cri.stop_container(v1::StopContainerRequest { container_id: container_id.clone(), timeout: 30 })
-            .await
-            .context(|| name)?;
+        try_join_all(self.container_ids.iter().cloned().map(stop)).await.context(|| name)?;
         cri.stop_pod_sandbox(sandbox.clone()).await.context(|| name)?;
-        cri.remove_container(v1::ContainerId { container_id }).await.context(|| name)?;
+        for container_id in self.container_ids.iter().cloned() {
+            cri.remove_container(v1::ContainerId { container_id }).await.context(|| name)?;
+        }
         cri.remove_pod_sandbox(sandbox).await.context(|| name)?;
         Ok(began.elapsed())
     }
@@ -142,9 +213,7 @@ impl<'a> Pod<'a> {
 
 impl Drop for Pod<'_> {
     fn drop(&mut self) {
-        if !self.runtime.uses_systemd {
-            drop(node::remove_cgroup(&self.cgroup));
-        }
+        drop(node::remove_cgroup(&self.cgroup));
         drop(files::remove_tree(&self.folder));
     }
 }
@@ -159,6 +228,15 @@ fn words(text: &str) -> Vec<String> {
 
 fn profile(kind: ProfileType) -> Option<v1::SecurityProfile> {
     Some(v1::SecurityProfile { profile_type: kind.into(), ..Default::default() })
+}
+
+fn mount(source: &Path, target: &str, readonly: bool) -> v1::Mount {
+    v1::Mount {
+        host_path: source.to_string_lossy().into(),
+        container_path: target.into(),
+        readonly,
+        ..Default::default()
+    }
 }
 
 fn resources() -> v1::LinuxContainerResources {
@@ -214,12 +292,6 @@ fn container_config(
     namespaces: v1::NamespaceOption,
 ) -> v1::ContainerConfig {
     const TOKEN: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
-    let mount = |file: &str, target: &str, readonly| v1::Mount {
-        host_path: folder.join(file).to_string_lossy().into(),
-        container_path: target.into(),
-        readonly,
-        ..Default::default()
-    };
     let environment = pairs(&[
         ("KUBERNETES_PORT", "tcp://10.96.0.1:443"),
         ("KUBERNETES_SERVICE_HOST", "10.96.0.1"),
@@ -231,11 +303,11 @@ fn container_config(
         image: Some(image.clone()),
         envs: environment.into_iter().map(|(key, value)| v1::KeyValue { key, value: value.into() }).collect(),
         mounts: vec![
-            mount("token", TOKEN, true),
-            mount("etc-hosts", "/etc/hosts", false),
-            mount("termination-log", "/dev/termination-log", false),
+            mount(&folder.join("token"), TOKEN, true),
+            mount(&folder.join("etc-hosts"), "/etc/hosts", false),
+            mount(&folder.join("termination-log"), "/dev/termination-log", false),
         ],
-        labels: sandbox.labels.clone().into_iter().chain(pairs(&[("io.kubernetes.container.name", "app")])).collect(),
+        labels: sandbox.labels.clone().into_iter().chain(pairs(&[(NAME_LABEL, "app")])).collect(),
         annotations: pairs(&[
             ("io.kubernetes.container.hash", "5f0c1d2e"),
             ("io.kubernetes.container.restartCount", "0"),

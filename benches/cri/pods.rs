@@ -1,22 +1,19 @@
-//! The measurements that run pods.
+//! The measurements of a plain pod's life.
 
-use std::fs::{self, File};
-use std::io::{BufRead, BufReader};
 use std::path::Path;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use hull::ensure;
 use hull::error::Result;
-use hull::proto::v1::{self, NamespaceMode};
+use hull::proto::v1::NamespaceMode;
 use tokio::time::sleep;
 
 use crate::node;
-use crate::pod::{PATIENCE, Pod, WORKLOAD};
+use crate::pod::{Pod, WORKLOAD};
 use crate::report::Report;
 use crate::runtime::Runtime;
 
 /// Lets one runtime's after-work end before the next one's turn.
-const PAUSE: Duration = Duration::from_millis(30);
+pub const PAUSE: Duration = Duration::from_millis(30);
 
 pub fn idle(all: &[Runtime], report: &mut Report) -> Result<()> {
     for runtime in all {
@@ -31,11 +28,15 @@ pub fn idle_memory(runtime: &Runtime) -> Result<u64> {
 
 /// The times to start a pod, and to stop and remove it.
 pub async fn life(runtime: &Runtime, network: NamespaceMode) -> Result<(Duration, Duration)> {
-    let mut pod = Pod::prepare(runtime, network)?;
+    life_of(Pod::prepare(runtime, network)?).await
+}
+
+pub async fn life_of(mut pod: Pod<'_>) -> Result<(Duration, Duration)> {
     sleep(PAUSE).await;
-    let start = pod.start().await?;
+    let start = pod.start().await;
     sleep(PAUSE).await;
-    Ok((start, pod.remove().await?))
+    let removal = pod.remove().await;
+    Ok((start?, removal?))
 }
 
 /// A runtime's first pod is not counted: it may pull a pause image or make a bridge.
@@ -52,7 +53,7 @@ fn record_life(report: &mut Report, network: &str, runtime: &Runtime, (start, re
 }
 
 /// Each runtime `count` times, in an order that lets each follow each.
-pub fn turns(all: &[Runtime], count: usize) -> impl Iterator<Item = &Runtime> {
+pub fn turns<T>(all: &[T], count: usize) -> impl Iterator<Item = &T> {
     (0..count).flat_map(move |round| {
         let place = move |turn| if round % 2 == 0 { round / 2 + turn } else { round / 2 + all.len() - turn };
         (0..all.len()).map(move |turn| &all[place(turn) % all.len()])
@@ -119,46 +120,4 @@ pub async fn cpu(all: &[Runtime], rounds: usize, report: &mut Report) -> Result<
 
 pub fn prepare(runtime: &Runtime, network: NamespaceMode, count: usize) -> Result<Vec<Pod<'_>>> {
     (0..count).map(|_| Pod::prepare(runtime, network)).collect()
-}
-
-pub async fn exec(all: &[Runtime], samples: usize, report: &mut Report) -> Result<()> {
-    let mut pods = std::collections::HashMap::new();
-    for runtime in all {
-        pods.entry(&runtime.name).or_insert(Pod::prepare(runtime, NamespaceMode::Node)?).start().await?;
-    }
-    for runtime in turns(all, samples) {
-        let container_id = pods[&runtime.name].container_id.clone();
-        let request = v1::ExecSyncRequest { container_id, cmd: vec!["echo".into(), "probed".into()], timeout: 10 };
-        sleep(PAUSE / 6).await;
-        let began = Instant::now();
-        let answer = runtime.cri().exec_sync(request).await?.into_inner();
-        report.time("ExecSync", &runtime.name, began.elapsed());
-        ensure!(answer.stdout == b"probed\n", Failed, "{}: the probe gave {answer:?}", runtime.name);
-    }
-    for pod in pods.values() {
-        pod.remove().await?;
-    }
-    Ok(())
-}
-
-pub async fn logs(all: &[Runtime], rounds: usize, report: &mut Report) -> Result<()> {
-    const LINES: usize = 2_000_000;
-    const REPEATS: usize = 20;
-    for runtime in turns(all, rounds) {
-        let script = format!("for i in $(seq {REPEATS}); do cat $TOKEN/lines; done; echo finished");
-        let mut pod = Pod::prepare(runtime, NamespaceMode::Node)?.running(&script);
-        fs::write(pod.folder.join("token/lines"), format!("{:x<99}\n", "").repeat(LINES / REPEATS))?;
-        rustix::fs::sync();
-        let began = pod.launch().await?;
-        while !pod.log_ends_with("finished\n") {
-            ensure!(began.elapsed() < PATIENCE, Timeout, "{}: the log never ended", runtime.name);
-            sleep(Duration::from_millis(2)).await;
-        }
-        report.time("Log 2 million 100-byte lines", &runtime.name, began.elapsed());
-        let is_whole = |record: &String| record.contains(" stdout F ");
-        let lines = BufReader::new(File::open(pod.log())?).lines().map_while(Result::ok).filter(is_whole).count();
-        ensure!(lines == LINES + 1, Failed, "{}: the log has {lines} lines", runtime.name);
-        pod.remove().await?;
-    }
-    Ok(())
 }

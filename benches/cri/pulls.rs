@@ -10,7 +10,7 @@ use crate::report::Report;
 use crate::runtime::Runtime;
 use crate::{far, node};
 
-fn reference(image: &str) -> String {
+pub fn reference(image: &str) -> String {
     format!("docker.io/bench/{image}:latest")
 }
 

@@ -39,13 +39,13 @@ impl Runtime {
         });
         let channel = Endpoint::from_static("http://localhost").connect_with_connector(dial).await?;
         let mut runtime =
-            Self { name: name.into(), pid: pid.into(), uses_systemd: false, image: spec(WORKLOAD_IMAGE), channel };
+            Self { name: name.into(), pid: pid.into(), uses_systemd: false, image: Default::default(), channel };
         runtime.await_pods(0).await?;
         // Older runtimes lack this call, and a kubelet then keeps its default of cgroupfs.
         let config = runtime.cri().runtime_config(v1::RuntimeConfigRequest {}).await.ok();
         let driver = config.and_then(|config| config.into_inner().linux).map(|linux| linux.cgroup_driver());
         runtime.uses_systemd = driver == Some(CgroupDriver::Systemd);
-        runtime.image.image = runtime.pull(WORKLOAD_IMAGE).await?;
+        runtime.image = runtime.image_if_absent(WORKLOAD_IMAGE).await?;
         Ok(runtime)
     }
 
@@ -93,6 +93,16 @@ impl Runtime {
         self.pid.set(command.spawn()?.id().unwrap_or_default().cast_signed());
         self.await_pods(pods).await?;
         Ok(began.elapsed())
+    }
+
+    /// Pulls the image unless it is there, and names it by its id, as a kubelet does.
+    pub async fn image_if_absent(&self, image: &str) -> Result<v1::ImageSpec> {
+        let request = v1::ImageStatusRequest { image: Some(spec(image)), verbose: false };
+        let id = match ImageServiceClient::new(self.channel.clone()).image_status(request).await?.into_inner().image {
+            Some(present) => present.id,
+            None => self.pull(image).await?,
+        };
+        Ok(v1::ImageSpec { image: id, ..spec(image) })
     }
 
     pub async fn pull(&self, image: &str) -> Result<String> {
