@@ -3,6 +3,7 @@ LAB := $(CURDIR)/target/lab
 export HULL_TEST_IMAGES ?= $(LAB)/registry
 GUEST ?= $(LAB)/guest
 KUBE ?= $(LAB)/kube
+KUBERNETES := etcd kube-apiserver kube-controller-manager kube-scheduler kubelet kubectl
 
 export PATH := $(KUBE)/bin:$(PATH):/usr/sbin:/sbin
 # sudo replaces PATH even when told to keep the environment.
@@ -10,9 +11,9 @@ AS_ROOT := $(if $(filter 0,$(shell id -u)),env,sudo -E env PATH=$(PATH))
 BUILT := $(or $(CARGO_TARGET_DIR),target)/$(shell rustc --print host-tuple)
 # Cargo builds as the user, and hands what it built to this command.
 runner = --config 'target."cfg(unix)".runner="$(AS_ROOT) $(1)"'
-SHELL_SCRIPTS = $(shell grep -ls '^\#!/usr/bin/env bash' lab/* .ci/* packaging/*) packaging/postinst packaging/prerm
+SHELL_SCRIPTS = $(shell grep -ls '^\#!/usr/bin/env bash' lab/* .ci/* tests/machine/* packaging/*) packaging/postinst packaging/prerm
 
-.PHONY: run test test-kubelet test-kubelet-guest test-guest fuzz bench deb lint vendor packages-run packages-test
+.PHONY: run test test-kubelet test-kubelet-guest test-guest test-package test-power-cut fuzz bench deb lint vendor packages-run packages-test
 
 run:
 	lab/install build node
@@ -27,17 +28,23 @@ test-kubelet: $(HULL_TEST_IMAGES)/built $(KUBE)/bin/kubelet | packages-test
 
 # Too slow under emulation for CI.
 test-kubelet-guest: export GUESTS = 1
-test-kubelet-guest: export GUEST_PROGRAMS = etcd kube-apiserver kube-controller-manager kube-scheduler kubelet kubectl
+test-kubelet-guest: export GUEST_PROGRAMS = $(KUBERNETES)
 test-kubelet-guest: $(HULL_TEST_IMAGES)/built $(KUBE)/bin/kubelet $(GUEST)/root.img
 	cargo test --locked $(call runner,lab/in-guest $(GUEST)) --test kubelet -- --skip comparison:: $(ARGS)
 
 test-guest: $(HULL_TEST_IMAGES)/debian.txt $(GUEST)/root.img
 	cargo test --locked $(call runner,lab/in-guest $(GUEST)) --test integration -- --skip heavy:: $(ARGS)
 
+# A machine's whole life under the package. These are too slow for CI as well.
+test-package: export GUEST_PROGRAMS = $(KUBERNETES)
+test-package: $(KUBE)/bin/kubelet
+test-package test-power-cut: test-%: deb $(HULL_TEST_IMAGES)/debian.txt $(GUEST)/root.img
+	$(AS_ROOT) lab/with-package $(GUEST) target/deb/hull_*.deb tests/machine/$*
+
 # ARGS: seconds for each target, then the targets.
 fuzz:
 	lab/install build fuzz
-	RUSTC_WORKSPACE_WRAPPER=$(CURDIR)/lab/fuzz cargo test --locked $(call runner,lab/fuzz) --features fuzz --test fuzz \
+	RUSTC_WORKSPACE_WRAPPER=$(CURDIR)/lab/fuzz cargo run --locked $(call runner,lab/fuzz) --features fuzz --example fuzz \
 	  -- target/fuzz $(or $(ARGS),600)
 
 bench: $(HULL_TEST_IMAGES)/bench-built
@@ -50,9 +57,9 @@ deb:
 	packaging/deb $(BUILT)/release/hull target/deb
 
 lint: $(LAB)/python/bin/mypy
-	lab/install build lint
+	lab/install build fuzz lint
 	cargo fmt --check
-	cargo clippy --locked --all-targets -- -D warnings
+	cargo clippy --locked --all-targets --all-features -- -D warnings
 	cargo check --locked
 	shellcheck $(SHELL_SCRIPTS)
 	$(LAB)/python/bin/ruff check --no-cache lab/registry

@@ -133,6 +133,7 @@ impl Metrics {
         let pods = [("ready", true), ("not_ready", false)].map(|(state, ready)| {
             format!("{{state=\"{state}\"}} {}", sandboxes.iter().filter(|sandbox| sandbox.is_ready() == ready).count())
         });
+        let dropped = containers.iter().map(|container| container.dropped_log_bytes()).sum();
         let states = [
             ("created", ContainerState::ContainerCreated),
             ("running", ContainerState::ContainerRunning),
@@ -163,6 +164,7 @@ impl Metrics {
                 "Containers that ended as OOMKilled",
                 single(self.oom_kills.load(Relaxed)),
             ),
+            family("hull_log_dropped_bytes", "gauge", "Bytes that the logs of listed containers lack", single(dropped)),
             family("hull_pulls_total", "counter", "Image pulls that ran to their end", pulls),
             family("hull_images", "gauge", "Stored images", single(images.list().len() as u64)),
             family("hull_image_bytes", "gauge", "Disk space that layers take", single(images.usage().bytes)),

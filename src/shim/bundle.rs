@@ -55,6 +55,15 @@ impl Bundle {
         files::replace(&self.0.join("status"), &status.encode_to_vec(), Flush::No)
     }
 
+    /// How many bytes of records the container's log has refused.
+    pub fn dropped_bytes(&self) -> u64 {
+        self.read("dropped").ok().and_then(|bytes| bytes.try_into().ok()).map_or(0, u64::from_le_bytes)
+    }
+
+    pub(super) fn write_dropped_bytes(&self, count: u64) -> Result<()> {
+        files::replace(&self.0.join("dropped"), &count.to_le_bytes(), Flush::No)
+    }
+
     fn read(&self, name: &str) -> Result<Vec<u8>> {
         fs::read(self.0.join(name)).context(|| format!("read {name} in {}", self.0.display()))
     }

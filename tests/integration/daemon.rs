@@ -5,7 +5,6 @@ use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 
 use hull::proto::v1;
-use tonic::Code;
 
 use crate::support::*;
 
@@ -45,15 +44,6 @@ fn a_second_daemon_and_bad_settings_are_refused_by_name() {
             );
             let _ = fs::remove_file("/etc/hull/config.toml");
         }
-    });
-}
-
-#[test]
-fn a_request_over_the_limit_is_refused_and_a_large_one_is_served() {
-    on_node(async |node| {
-        let request = |size| v1::VersionRequest { version: "x".repeat(size) };
-        assert_eq!(node.cri().version(request(8 << 20)).await.unwrap().into_inner().version, "0.1.0");
-        refused(node.cri().version(request(17 << 20)).await, Code::OutOfRange);
     });
 }
 

@@ -15,10 +15,6 @@ fn an_exec_gives_its_code_and_output_within_the_limit() {
         assert_eq!((result.exit_code, &result.stdout[..], &result.stderr[..]), (9, &b"out\n"[..], &b"err\n"[..]));
         assert_eq!(container.try_exec("kill -TERM $$", 0).await.unwrap().exit_code, 143);
 
-        let flood =
-            container.try_exec("dd if=/dev/zero bs=1M count=12; dd if=/dev/zero bs=1M count=12 >&2", 0).await.unwrap();
-        assert_eq!((flood.exit_code, (flood.stdout.len() + flood.stderr.len()) >> 20), (0, 15));
-
         container.stop(0).await;
         refused(container.try_exec("true", 0).await, Code::FailedPrecondition);
     });

@@ -5,6 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use hull::proto::v1::{self, ContainerState};
+use procfs::process::Process;
 use tonic::Status;
 
 use crate::support::*;
@@ -133,7 +134,25 @@ fn random_daemon_kills_lose_no_line_or_code_and_leak_nothing() {
             }
         }
         println!("{pods} pods, {kills} kills");
+        stays_flat(node, pods / 2).await;
     });
+}
+
+/// A daemon that is killed forgets what it has leaked, so the soak ends with one that lives on.
+async fn stays_flat(node: &Node, pods: usize) {
+    let daemon = Process::new(node.daemon_pid() as i32).unwrap();
+    let held_after = async |pods| {
+        for index in 0..pods {
+            soak_one(node, if index % 10 == 0 { PodSpec::new("soak") } else { PodSpec::on_host_network("soak") }, 0)
+                .await;
+        }
+        node.assert_nothing_leaks().await;
+        (daemon.status().unwrap().rssanon.unwrap(), daemon.fd_count().unwrap())
+    };
+    let (warm, last) = (held_after(pods / 5).await, held_after(pods).await);
+    println!("KiB and descriptors: {warm:?}, and {last:?} after {pods} more pods");
+    assert!(last.0 < warm.0 + 2048);
+    until("it holds no more descriptors", async || daemon.fd_count().unwrap() <= warm.1).await;
 }
 
 async fn soak_one(node: &Node, spec: PodSpec, code: i32) {

@@ -223,3 +223,23 @@ fn a_container_is_not_held_to_the_daemons_cpus() {
         assert_eq!(container.exec("nproc").await, sh("nproc"));
     });
 }
+
+#[test]
+fn no_container_or_exec_holds_the_daemons_keys() {
+    on_node(async |node| {
+        node.kill_daemon();
+        let with_key = "keyctl setperm $(keyctl add user operators-key x @s) 0x3f000000; cat /proc/keys; exec $0 serve";
+        let mut command = std::process::Command::new("keyctl");
+        node.start_daemon_as(command.args(["session", "-", "sh", "-c", with_key, env!("CARGO_BIN_EXE_hull")])).await;
+        assert_contains(&node.daemon_log(), "operators-key");
+
+        // The list has the keys that its reader possesses.
+        let reader = ContainerSpec::script("app", "cat /proc/keys; echo read; exec sleep 9999");
+        let unmasked = reader.security(|context| context.masked_paths = vec!["/proc/kcore".into()]);
+        let container = node.pod(PodSpec::on_host_network("keys")).await.start(unmasked).await;
+        container.await_output("read\n").await;
+        for seen in [container.log("stdout").await, container.exec("cat /proc/keys").await] {
+            assert!(seen.contains("_ses") && !seen.contains("operators-key"), "{seen}");
+        }
+    });
+}

@@ -51,6 +51,7 @@ fn long_lines_cross_reopens_whole_and_in_order() {
 #[test]
 fn a_full_log_disk_never_blocks_and_the_loss_is_counted() {
     on_node(async |node| {
+        node.restart_with("[metrics]\naddress = '127.0.0.1:9464'").await;
         let disk = node.scratch.join("disk").display().to_string();
         sh(&format!("mount -m -t tmpfs -o size=1m disk {disk}; head -c 1000k /dev/zero >{disk}/ballast"));
         let pod = node.pod(PodSpec::on_host_network("full").with(|config| config.log_directory = disk.clone())).await;
@@ -68,7 +69,9 @@ fn a_full_log_disk_never_blocks_and_the_loss_is_counted() {
         let log = fs::read_to_string(status.log_path).unwrap();
         assert!(log.ends_with(" stdout F resumed\n"));
         let notice = log.lines().find_map(|line| line.split_once(" stderr F hull: ")).unwrap().1;
-        assert!(notice.split(' ').next().unwrap().parse::<u64>().unwrap() > 1_000_000, "{notice}");
+        let lost: u64 = notice.split(' ').next().unwrap().parse().unwrap();
+        assert!(lost > 1_000_000, "{notice}");
+        assert_contains(&sh("curl -sf http://127.0.0.1:9464/metrics"), &format!("\nhull_log_dropped_bytes {lost}\n"));
     });
 }
 

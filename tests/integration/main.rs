@@ -11,6 +11,7 @@ mod formats;
 mod guards;
 mod handlers;
 mod images;
+mod limits;
 mod logs;
 mod mounts;
 mod operations;

@@ -133,6 +133,10 @@ impl Container {
         self.bundle.spec()
     }
 
+    pub fn dropped_log_bytes(&self) -> u64 {
+        self.bundle.dropped_bytes()
+    }
+
     /// The main process, while it runs.
     pub fn pid(&self) -> Option<i32> {
         let status = self.status.borrow();

@@ -18,19 +18,13 @@ pub struct Log {
     is_torn: bool,
     /// Bytes of records dropped since the last successful write.
     dropped: usize,
-    pub lost_lines: bool,
+    /// Bytes of records dropped in all.
+    pub lost: u64,
 }
 
 impl Log {
     pub fn new(file: Option<File>) -> Self {
-        Self {
-            file,
-            unfinished: Default::default(),
-            records: Vec::new(),
-            is_torn: false,
-            dropped: 0,
-            lost_lines: false,
-        }
+        Self { file, unfinished: Default::default(), records: Vec::new(), is_torn: false, dropped: 0, lost: 0 }
     }
 
     pub fn switch(&mut self, file: Option<File>) {
@@ -90,8 +84,8 @@ impl Log {
             }
         }
         let records = std::mem::take(&mut self.records);
-        self.dropped += if self.dropped > 0 { records.len() } else { self.append(&records) };
-        self.lost_lines |= self.dropped > 0;
+        let refused = if self.dropped > 0 { records.len() } else { self.append(&records) };
+        (self.dropped, self.lost) = (self.dropped + refused, self.lost + refused as u64);
         self.records = records;
         self.records.clear();
     }

@@ -15,6 +15,7 @@ use rustix::io::retry_on_intr;
 use rustix::process::{Pid, Signal};
 
 use self::log::Log;
+use super::bundle::Bundle;
 use super::protocol::{Attach, Done, OutputRequest, output_request};
 use crate::linux::message;
 use crate::linux::process::SingleThreaded;
@@ -35,7 +36,7 @@ pub struct Ends {
     pub outputs: [Option<OwnedFd>; 2],
 }
 
-pub fn spawn(threads: SingleThreaded, ends: Ends, terminal: Option<OwnedFd>) -> io::Result<Pid> {
+pub fn spawn(threads: SingleThreaded, bundle: &Bundle, ends: Ends, terminal: Option<OwnedFd>) -> io::Result<Pid> {
     let Ends { listener, log, mut input, input_once, mut outputs } = ends;
     let is_terminal = terminal.is_some();
     if let Some(master) = terminal {
@@ -56,8 +57,8 @@ pub fn spawn(threads: SingleThreaded, ends: Ends, terminal: Option<OwnedFd>) -> 
             sources: outputs.each_ref().map(|source| source.as_ref().map(|fd| child.adopt(fd).into())),
             clients: Default::default(),
         };
-        match pump.run(&listener) {
-            Ok(()) if pump.log.lost_lines => LOST_LINES,
+        match pump.run(&listener, bundle) {
+            Ok(()) if pump.log.lost > 0 => LOST_LINES,
             Ok(()) => 0,
             Err(_) => 1,
         }
@@ -93,12 +94,17 @@ impl Client {
 }
 
 impl Pump {
-    fn run(&mut self, listener: &OwnedFd) -> io::Result<()> {
+    fn run(&mut self, listener: &OwnedFd, bundle: &Bundle) -> io::Result<()> {
         let mut buffer = Vec::with_capacity(READ_SIZE);
         while self.sources.iter().any(Option::is_some) || !self.clients.is_empty() {
             let [request, stdout, stderr] = self.wait(listener)?;
+            let lost = self.log.lost;
             for stream in [stdout.then_some(0), stderr.then_some(1)].into_iter().flatten() {
                 self.copy(stream, &mut buffer);
+            }
+            if self.log.lost > lost {
+                // Only for the metric: the log itself gets the count once it can be written.
+                let _ = bundle.write_dropped_bytes(self.log.lost);
             }
             self.clients.retain_mut(|client| {
                 (client.backlog.is_empty() || client.catch_up())

@@ -181,7 +181,8 @@ impl Supervisor<'_> {
             if let Some(master) = &terminal {
                 container.lifeline = terminal::slave_of(master).ok();
             }
-            let output = container.ends.take().map(|ends| output::spawn(self.threads, ends, terminal));
+            let output =
+                container.ends.take().map(|ends| output::spawn(self.threads, &container.bundle, ends, terminal));
             container.output = output.transpose().map_err(|cause| format!("start the output process: {cause}"))?;
             Ok(process)
         });

@@ -122,10 +122,11 @@ impl Document {
 pub fn read(files: &[File], namespace: Option<&str>, report: &mut Report) -> Result<Vec<Document>> {
     let size: usize = files.iter().map(|file| file.content.len()).sum();
     ensure!(size <= MAX_INPUT, Invalid, "the input is larger than the limit of {} MiB", MAX_INPUT >> 20);
-    let mut documents = Vec::new();
+    let (mut documents, mut spent) = (Vec::new(), 0);
     for file in files {
         let at = |remark: yaml::Remark| format!("{}:{}: {}", file.name, remark.line, remark.message);
-        let parsed = yaml::parse(&file.content).map_err(|remark| report.errors.push(at(remark))).unwrap_or_default();
+        let parsed =
+            yaml::parse(&file.content, &mut spent).map_err(|remark| report.errors.push(at(remark))).unwrap_or_default();
         for parsed in parsed.into_iter().filter(|parsed| parsed.value.is_set()) {
             report.warnings.extend(parsed.warnings.into_iter().map(at));
             let lines = Arc::new(parsed.lines);

@@ -10,9 +10,11 @@ use serde_saphyr::granit_parser::{Event, Parser, StrInput, Tag};
 use crate::standalone::object::Json;
 
 const MAX_DEPTH: usize = 64;
-/// How much memory one file may take once its aliases are expanded.
-const MAX_EXPANDED: usize = 64 << 20;
+/// How much memory one command's files may take once their aliases are expanded.
+const MAX_EXPANDED: usize = 128 << 20;
 const NODE_COST: usize = 64;
+/// A map's first entry allocates room for eleven.
+const MAP_COST: usize = 640;
 
 /// Something wrong or doubtful at a line.
 pub struct Remark {
@@ -28,8 +30,8 @@ pub struct Parsed {
     pub warnings: Vec<Remark>,
 }
 
-/// Reads every document of a file.
-pub fn parse(bytes: &[u8]) -> Result<Vec<Parsed>, Remark> {
+/// Reads every document of a file, and adds the memory that they take to `spent`.
+pub fn parse(bytes: &[u8], spent: &mut usize) -> Result<Vec<Parsed>, Remark> {
     let (text, encoding, malformed) = encoding_rs::UTF_8.decode(bytes);
     if malformed {
         let line = text.split('\u{fffd}').next().unwrap_or_default().matches('\n').count() + 1;
@@ -41,24 +43,29 @@ pub fn parse(bytes: &[u8]) -> Result<Vec<Parsed>, Remark> {
         let message = "a NUL byte: if this is UTF-16 without a byte order mark, save it as UTF-8".into();
         return Err(Remark { line: text[..start].matches('\n').count() + 1, message });
     }
-    json_documents(&text).map_or_else(|| Reader::new(&text, 0).documents(), Ok)
+    json_documents(&text, spent).map_or_else(|| Reader::new(&text, 0, spent).documents(), Ok)
 }
 
 /// A run of JSON objects is not YAML, so JSON is tried first, as kubectl does.
-fn json_documents(text: &str) -> Option<Vec<Parsed>> {
-    text.trim_start().starts_with('{').then_some(())?;
+fn json_documents(text: &str, spent: &mut usize) -> Option<Vec<Parsed>> {
+    // It counts what is inside strings too. The YAML reader then judges exactly.
+    let at_most = text.matches('{').count() * MAP_COST + text.matches([',', '[']).count() * 2 * NODE_COST;
+    (text.trim_start().starts_with('{') && *spent + at_most <= MAX_EXPANDED).then_some(())?;
+    let mut with_lines = *spent;
     let mut stream = serde_json::Deserializer::from_str(text).into_iter::<Value>();
     let (mut documents, mut start, mut lines_before) = (Vec::new(), 0, 0);
     while let Some(value) = stream.next() {
         let source = &text[start..stream.byte_offset()];
         // The YAML reader supplies only the lines and the warnings.
-        let located = Reader::new(source, lines_before).documents().ok().and_then(|mut found| found.pop());
+        let located =
+            Reader::new(source, lines_before, &mut with_lines).documents().ok().and_then(|mut found| found.pop());
         documents.push(Parsed {
             value: value.ok().filter(|value| depth(value) <= MAX_DEPTH)?,
             ..located.unwrap_or_default()
         });
         (start, lines_before) = (stream.byte_offset(), lines_before + source.matches('\n').count());
     }
+    *spent = with_lines.max(*spent + at_most);
     Some(documents)
 }
 
@@ -72,14 +79,14 @@ struct Reader<'a> {
     line: usize,
     /// Each anchor's value, with what it cost.
     anchors: HashMap<usize, (Value, usize)>,
-    spent: usize,
+    spent: &'a mut usize,
     document: Parsed,
 }
 
 impl<'a> Reader<'a> {
-    fn new(text: &'a str, lines_before: usize) -> Self {
+    fn new(text: &'a str, lines_before: usize, spent: &'a mut usize) -> Self {
         let parser = Parser::new_from_str(text);
-        Self { parser, lines_before, line: 1, anchors: HashMap::new(), spent: 0, document: Parsed::default() }
+        Self { parser, lines_before, line: 1, anchors: HashMap::new(), spent, document: Parsed::default() }
     }
 
     fn remark(&self, message: impl Into<String>) -> Remark {
@@ -115,6 +122,7 @@ impl<'a> Reader<'a> {
                 }
                 Event::DocumentStart { .. } => {
                     self.anchors.clear();
+                    self.spend(MAP_COST)?;
                     let first = self.next()?;
                     self.document.value = self.node(first, "", 0)?;
                     documents.push(std::mem::take(&mut self.document));
@@ -125,9 +133,9 @@ impl<'a> Reader<'a> {
     }
 
     fn spend(&mut self, cost: usize) -> Result<(), Remark> {
-        self.spent += cost;
-        match self.spent > MAX_EXPANDED {
-            true => Err(self.remark(format!("the file expands to more than the limit of {} MiB", MAX_EXPANDED >> 20))),
+        *self.spent += cost;
+        match *self.spent > MAX_EXPANDED {
+            true => Err(self.remark(format!("the input expands to more than the limit of {} MiB", MAX_EXPANDED >> 20))),
             false => Ok(()),
         }
     }
@@ -137,7 +145,7 @@ impl<'a> Reader<'a> {
         if level > MAX_DEPTH {
             return Err(too_deep(self));
         }
-        let spent_before = self.spent;
+        let spent_before = *self.spent;
         self.spend(NODE_COST + path.len())?;
         self.document.lines.entry(path.into()).or_insert(self.line);
         let (value, anchor) = match event {
@@ -156,7 +164,7 @@ impl<'a> Reader<'a> {
             _ => return Err(self.remark("syntax error: expected a value")),
         };
         if anchor != 0 {
-            let cost = self.spent - spent_before;
+            let cost = *self.spent - spent_before;
             self.spend(cost)?;
             self.anchors.insert(anchor, (value.clone(), cost));
         }
@@ -174,6 +182,7 @@ impl<'a> Reader<'a> {
     }
 
     fn mapping(&mut self, path: &str, level: usize) -> Result<Value, Remark> {
+        self.spend(MAP_COST)?;
         let (mut fields, mut written) = (Map::new(), HashSet::new());
         loop {
             let event = self.next()?;

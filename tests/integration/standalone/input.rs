@@ -203,18 +203,6 @@ fn an_error_names_its_file_line_and_field_and_nothing_changes() {
 }
 
 #[test]
-fn input_past_a_limit_is_refused() {
-    standalone(async |_| {
-        let laughs: String =
-            (1..12).map(|n| format!("a{n}: &a{n} [{}]\n", format!("*a{},", n - 1).repeat(9))).collect();
-        refuses(format!("a0: &a0 lol\n{laughs}"), "expands to more than the limit");
-        refuses(format!("a: {}{}", "[".repeat(100), "]".repeat(100)), "nested deeper than the limit");
-        refuses(object("ConfigMap", "a", &format!("data: {{a: {}}}", "x".repeat(1_100_000))), "limit of 1 MiB");
-        assert_contains(&fails("apply -f /dev/zero", ""), "limit of 8 MiB");
-    });
-}
-
-#[test]
 fn what_has_no_effect_is_stored_with_a_warning() {
     standalone(async |_| {
         let other = |version: &str, kind: &str, fields: &str| object(kind, "x", fields).replace("v1", version);

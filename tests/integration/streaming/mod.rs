@@ -1,6 +1,6 @@
 //! Exec, attach and port-forward, over both transports.
 
-mod client;
+pub mod client;
 
 use std::time::Duration;
 
@@ -15,14 +15,14 @@ use tonic::{Code, Status};
 use self::client::*;
 use crate::support::*;
 
-const PLAIN: &[u32] = &[ERROR, STDIN, STDOUT, STDERR];
+pub const PLAIN: &[u32] = &[ERROR, STDIN, STDOUT, STDERR];
 const TERMINAL: &[u32] = &[ERROR, STDIN, STDOUT, RESIZE];
 
-async fn sleeper(node: &Node) -> Container<'_> {
+pub async fn sleeper(node: &Node) -> Container<'_> {
     node.pod(PodSpec::on_host_network("streams")).await.start(ContainerSpec::sleeper("app")).await
 }
 
-async fn exec_url(container: &Container<'_>, channels: &[u32], script: &str) -> Result<String, Status> {
+pub async fn exec_url(container: &Container<'_>, channels: &[u32], script: &str) -> Result<String, Status> {
     let [stdin, stdout, stderr, tty] = [STDIN, STDOUT, STDERR, RESIZE].map(|channel| channels.contains(&channel));
     let cmd = ["sh", "-c", script].map(Into::into).into();
     let request = v1::ExecRequest { container_id: container.id.clone(), cmd, stdin, stdout, stderr, tty };
@@ -160,10 +160,6 @@ fn a_token_works_once_and_bad_requests_are_refused() {
 
         refused(exec_url(&container, &[], "true").await, Code::InvalidArgument);
         refused(exec_url(&container, &[STDOUT, STDERR, RESIZE], "true").await, Code::InvalidArgument);
-        let (mut socket, _) =
-            ask_for_spdy(&exec_url(&container, PLAIN, "true").await.unwrap(), "v4.channel.k8s.io").await;
-        socket.write_all(&[0x80, 3, 0, 1, 0, 0xff, 0xff, 0xff]).await.unwrap();
-        assert_eq!(socket.read(&mut [0]).await.unwrap(), 0);
 
         let url = exec_url(&container, PLAIN, "true").await.unwrap();
         container.stop(0).await;
