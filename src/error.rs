@@ -32,6 +32,11 @@ impl Error {
     pub fn kind(&self) -> Kind {
         self.kind
     }
+
+    /// Adds what to do next.
+    pub fn with_remedy(self, remedy: impl Display) -> Self {
+        Self::new(self.kind, format_args!("{self}; {remedy}"))
+    }
 }
 
 impl Display for Error {
@@ -79,6 +84,16 @@ impl<T, E: Into<Error>> Context<T> for Result<T, E> {
             let cause: Error = cause.into();
             Error::new(cause.kind, format_args!("{}: {cause}", operation()))
         })
+    }
+}
+
+/// For `map_err` on a `bind`: says what to do if the port is taken.
+pub fn if_port_taken(remedy: &str) -> impl FnOnce(std::io::Error) -> Error {
+    move |cause| match cause.kind() {
+        std::io::ErrorKind::AddrInUse => {
+            Error::from(cause).with_remedy(format_args!("stop the program that `ss -lntp` shows there, or {remedy}"))
+        }
+        _ => cause.into(),
     }
 }
 

@@ -11,6 +11,7 @@ use rustix::io::Errno;
 use rustix::pipe::{PipeFlags, pipe_with};
 
 use crate::error::{Context, Result};
+use crate::{bail, ensure};
 
 /// The ending of a file that [`replace`] has not finished.
 const UNFINISHED: &str = "unfinished";
@@ -75,6 +76,20 @@ pub fn remove_tree(path: &Path) -> Result<()> {
         }
     };
     if_present(remove()).map(drop).context(|| format!("remove {}", path.display()))
+}
+
+/// Like [`remove_tree`], for a place where hull makes no mount or symlink: if somebody else has, nothing is removed.
+pub fn remove_own_tree(path: &Path) -> Result<()> {
+    let shown = path.display();
+    ensure!(!path.is_symlink(), Precondition, "remove {shown}: hull did not make this symlink; delete it first");
+    let Some(real) = if_present(path.canonicalize())? else { return Ok(()) };
+    // The kernel writes a space or a backslash in a mount point as an octal escape.
+    let escaped = real.to_string_lossy().replace('\\', r"\134").replace(' ', r"\040");
+    let mounts = procfs::process::Process::myself()?.mountinfo()?;
+    if let Some(mount) = mounts.iter().find(|mount| mount.mount_point.starts_with(&escaped)) {
+        bail!(Precondition, "remove {shown}: hull did not mount {}; unmount it first", mount.mount_point.display());
+    }
+    remove_tree(path)
 }
 
 const FOLDER: OFlags = OFlags::RDONLY.union(OFlags::DIRECTORY).union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);

@@ -9,6 +9,7 @@ pub mod executable;
 pub mod files;
 pub mod heap;
 pub mod limits;
+pub mod link;
 pub mod loopback;
 pub mod message;
 pub mod mount;
@@ -22,6 +23,8 @@ pub mod selinux;
 pub mod terminal;
 pub mod userns;
 pub mod writeback;
+
+use std::sync::LazyLock;
 
 /// The usual folders of programs: for the host's that hull runs, and for a container whose image names none.
 pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -43,4 +46,10 @@ pub fn random<const N: usize>() -> [u8; N] {
     rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty()))
         .expect("every kernel that can run hull has getrandom");
     bytes
+}
+
+/// Differs at each boot of the machine.
+pub fn boot_id() -> &'static str {
+    static ID: LazyLock<String> = LazyLock::new(|| procfs::sys::kernel::random::boot_id().unwrap_or_default());
+    &ID
 }

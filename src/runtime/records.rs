@@ -2,11 +2,11 @@
 
 use std::fs;
 use std::path::Path;
-use std::sync::LazyLock;
 
 use prost::Message;
 
 use crate::error::{Error, Result};
+use crate::linux::boot_id;
 use crate::linux::files::{self, Flush};
 use crate::proto::hull::record::v1::Record;
 pub use crate::proto::hull::record::v1::record::Object;
@@ -14,8 +14,6 @@ pub use crate::proto::hull::record::v1::{Container, Layers, Ready, Sandbox};
 use crate::{ensure, error};
 
 const FORMAT: u32 = 1;
-
-static BOOT_ID: LazyLock<String> = LazyLock::new(|| procfs::sys::kernel::random::boot_id().unwrap_or_default());
 
 impl Object {
     fn id(&self) -> &str {
@@ -28,7 +26,7 @@ impl Object {
 
 pub fn write(folder: &Path, object: Object, is_this_boot: bool) -> Result<()> {
     let path = folder.join(object.id());
-    let boot_id = if is_this_boot { BOOT_ID.clone() } else { "earlier".into() };
+    let boot_id = if is_this_boot { boot_id() } else { "earlier" }.into();
     let record = Record { format: FORMAT, boot_id, object: Some(object), complete: true };
     files::replace(&path, &record.encode_to_vec(), Flush::No)
 }
@@ -41,7 +39,7 @@ pub fn read_all(folder: &Path, damaged: &Path) -> Result<Vec<(Object, bool)>> {
             Ok(record) => {
                 // Setting it aside would tear down a pod that the newer release can still manage.
                 ensure!(record.format <= FORMAT, Precondition, "read {}: a newer hull wrote it", path.display());
-                objects.extend(record.object.map(|object| (object, record.boot_id == *BOOT_ID)));
+                objects.extend(record.object.map(|object| (object, record.boot_id == boot_id())));
             }
             Err(cause) => set_aside(&path, damaged, &cause),
         }
