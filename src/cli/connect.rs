@@ -9,11 +9,12 @@ use std::time::{Duration, Instant};
 use hyper_util::rt::TokioIo;
 use tokio::net::UnixStream;
 use tonic::transport::{Channel, Endpoint};
+use tonic::{Code, Status};
 
+use crate::bail;
+use crate::daemon::machine::ensure_root;
 use crate::daemon::{Paths, on_demand};
-use crate::error::{Context, Result};
-
-use crate::{bail, ensure};
+use crate::error::{Context, Error, Kind, Result};
 
 const POLL: Duration = Duration::from_micros(500);
 /// How long a daemon that holds the folders may take to listen.
@@ -30,15 +31,20 @@ pub async fn channel(socket: &Path) -> Result<Channel> {
     connected.context(|| format!("connect to {}", socket.display()))
 }
 
-fn ensure_root() -> Result<()> {
-    ensure!(rustix::process::geteuid().is_root(), Precondition, "hull must run as root: try again with sudo");
-    Ok(())
+/// The daemon's own words, and what kind of error they are.
+pub fn refusal(status: Status) -> Error {
+    let kind = if status.code() == Code::NotFound { Kind::NotFound } else { Kind::Failed };
+    match std::error::Error::source(&status) {
+        Some(_) => Error::new(kind, "the connection to the daemon was lost"),
+        None => Error::new(kind, status.message()),
+    }
 }
 
 /// A channel to the daemon that is running.
 pub async fn running(paths: &Paths) -> Result<Channel> {
     ensure_root()?;
-    channel(&paths.socket()).await.context(|| "no daemon answers; start `hull serve`, or use `hull run`")
+    let remedy = "start `hull serve` (or `systemctl start hull`), or use `hull run`, which needs none";
+    channel(&paths.socket()).await.context(|| "no daemon answers").map_err(|error| error.with_remedy(remedy))
 }
 
 /// A channel to the daemon, which is started if none is running. It then leaves after its last client.

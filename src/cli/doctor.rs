@@ -1,25 +1,23 @@
 //! `hull doctor`: what on this machine would stop hull, and how to mend it. It changes nothing.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use serde_json::Value;
 
 use super::connect;
-use super::verbs::{Table, out, row};
+use super::print::{Table, out, row};
+use crate::daemon::machine::{self, OLDEST_KERNEL};
 use crate::daemon::{Config, Paths};
 use crate::error::Result;
 use crate::linux::cgroup::layout;
+use crate::network;
 use crate::proto::v1::{self, runtime_service_client::RuntimeServiceClient};
 
-/// Bidirectional volumes need `MOVE_MOUNT_SET_GROUP`.
-const OLDEST_KERNEL: (u32, u32) = (5, 15);
 const OLDEST_TESTED_KERNEL: (u32, u32) = (6, 1);
 const PATIENCE: Duration = Duration::from_secs(5);
-/// By their `statfs` numbers.
-const UNFIT_FILESYSTEMS: [(u32, &str); 2] = [(0x794c_7630, "overlayfs"), (0x6969, "NFS")];
 /// The first that names an endpoint decides: flags beat configuration files.
 const KUBELET_FLAGS: [&str; 2] = ["/etc/default/kubelet", "/var/lib/kubelet/kubeadm-flags.env"];
 const KUBELET_CONFIGS: [&str; 2] = ["/var/lib/kubelet/instance-config.yaml", "/var/lib/kubelet/config.yaml"];
@@ -38,7 +36,7 @@ use Finding::{Fine, Problem, Warning};
 pub async fn run(paths: &Paths) -> Result<ExitCode> {
     let findings = [
         ("user", user()),
-        ("kernel", kernel(&rustix::system::uname().release().to_string_lossy())),
+        ("kernel", kernel(&machine::kernel_release())),
         ("cgroups", cgroups()),
         ("overlayfs", overlayfs(&paths.root)),
         ("nftables", nftables()),
@@ -65,9 +63,7 @@ fn user() -> Finding {
 }
 
 fn kernel(release: &str) -> Finding {
-    let mut numbers =
-        release.split(|character: char| !character.is_ascii_digit()).map(|number| number.parse().unwrap_or(0));
-    let version = (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0));
+    let version = machine::kernel_version(release);
     let remedy = format!("upgrade to Linux {}.{} or later", OLDEST_TESTED_KERNEL.0, OLDEST_TESTED_KERNEL.1);
     if version < OLDEST_KERNEL {
         Problem(format!("{release} lacks mount calls that hull needs"), remedy)
@@ -96,13 +92,8 @@ fn cgroups() -> Finding {
 }
 
 fn overlayfs(root: &Path) -> Finding {
-    let filesystem = root.ancestors().find_map(|folder| rustix::fs::statfs(folder).ok());
-    // A folder that does not exist yet would be made on its parent's filesystem.
-    if let Some((_, name)) =
-        UNFIT_FILESYSTEMS.iter().find(|(number, _)| filesystem.is_some_and(|found| found.f_type as u32 == *number))
-    {
-        let text = format!("{} is on {name}, which cannot hold a container's writable layer", root.display());
-        return Problem(text, "mount ext4 or XFS there, or choose another folder with --root".into());
+    if let Some(problem) = machine::unfit_filesystem(root) {
+        return Problem(problem, machine::FILESYSTEM_REMEDY.into());
     }
     match fs::read_to_string("/proc/filesystems").unwrap_or_default().split_whitespace().any(|name| name == "overlay") {
         true => Fine(format!("usable under {}", root.display())),
@@ -111,12 +102,9 @@ fn overlayfs(root: &Path) -> Finding {
 }
 
 fn nftables() -> Finding {
-    let folders: Vec<PathBuf> = std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()).collect();
-    match folders.iter().map(|folder| folder.join("nft")).find(|path| path.is_file()) {
+    match network::firewall_program() {
         Some(path) => Fine(path.display().to_string()),
-        None => {
-            Warning("no nft on PATH, which the built-in network needs".into(), "install the nftables package".into())
-        }
+        None => Warning("no nft, which the built-in network needs".into(), "install the nftables package".into()),
     }
 }
 

@@ -13,8 +13,9 @@ use tokio::sync::mpsc;
 use tokio_util::io::ReaderStream;
 use tonic::transport::Channel;
 
-use super::pull::{pull, refusal};
-use super::verbs::{Table, line, out, row};
+use super::connect::refusal;
+use super::print::{Table, line, out, row};
+use super::pull::pull;
 use crate::error::{Context, Result};
 use crate::proto::hull::images::v1::images_client::ImagesClient;
 use crate::proto::hull::images::v1::{ImageSummary, ImportRequest, PinRequest, RemoveRequest};

@@ -8,7 +8,7 @@ use indicatif::BinaryBytes;
 use serde_json::Value;
 use tonic::transport::Channel;
 
-use super::verbs::{inert, line};
+use super::print::{inert, line};
 use crate::error::Result;
 use crate::linux::cgroup::{Cgroup, layout};
 use crate::proto::v1::{self, runtime_service_client::RuntimeServiceClient};

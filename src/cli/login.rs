@@ -1,8 +1,6 @@
 //! The user's registry logins, from Docker's `config.json` and its credential helpers.
 
-use std::env;
 use std::io::Write;
-use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use serde::Deserialize;
@@ -16,11 +14,9 @@ use crate::{ensure, error};
 /// The user name that marks a helper's secret as a refresh token.
 const TOKEN_USER: &str = "<token>";
 
-/// The login for an image's registry in `$DOCKER_CONFIG`, else in `~/.docker`.
+/// The user's login for an image's registry.
 pub fn credentials(image: &Reference) -> Result<Option<AuthConfig>> {
-    let chosen = env::var_os("DOCKER_CONFIG").filter(|folder| !folder.is_empty()).map(PathBuf::from);
-    let Some(folder) = chosen.or_else(|| Some(env::home_dir()?.join(".docker"))) else { return Ok(None) };
-    let path = folder.join("config.json");
+    let Some(path) = DockerConfig::path() else { return Ok(None) };
     let read = || DockerConfig::parse(&if_present(std::fs::read(&path))?.unwrap_or_default());
     let config = read().context(|| format!("read {}", path.display()))?;
     let Some((helper, server)) = config.helper(image) else { return Ok(config.credentials(image)) };

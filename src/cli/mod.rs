@@ -5,7 +5,9 @@ mod doctor;
 mod image;
 mod inspect;
 mod login;
+mod print;
 mod pull;
+mod reset;
 mod verbs;
 
 use std::path::PathBuf;
@@ -59,6 +61,8 @@ enum Command {
     Doctor,
     /// Print the settings, with every default filled in
     Config,
+    /// End the daemon, and remove all that hull made: pods, objects, images and its network
+    Reset(reset::Reset),
     /// Print a shell's completions for hull
     Completion { shell: clap_complete::Shell },
     /// Write the manual pages into a folder
@@ -75,40 +79,40 @@ pub fn main() -> ExitCode {
     };
     let paths = Paths { config: places.config, root: places.root, run: places.run_dir };
     run(command, &paths).unwrap_or_else(|error| {
-        eprintln!("error: {}", verbs::inert(&error.to_string()));
+        eprintln!("error: {}", print::inert(&error.to_string()));
         ExitCode::FAILURE
     })
 }
 
 fn run(command: Command, paths: &Paths) -> Result<ExitCode> {
-    let is_daemon = matches!(command, Command::Serve { .. });
-    let mut builder = if is_daemon { daemon::async_runtime() } else { tokio::runtime::Builder::new_current_thread() };
-    let runtime = builder.enable_all().build()?;
-    let code = runtime.block_on(async {
-        match command {
-            Command::Standalone(verb) => verb.run(paths).await,
-            Command::Serve { on_demand } => {
-                tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init();
-                daemon::serve(paths, on_demand).await.map(|()| ExitCode::SUCCESS)
-            }
-            Command::Inspect(inspect) => inspect.run(connect::running(paths).await?).await.map(|()| ExitCode::SUCCESS),
-            Command::Doctor => doctor::run(paths).await,
-            Command::Config => verbs::out(toml::to_string(&daemon::Config::load(paths.config.as_deref())?)?)
-                .map(|()| ExitCode::SUCCESS),
-            Command::Completion { shell } => {
-                let mut script = Vec::new();
-                clap_complete::generate(shell, &mut Cli::command(), "hull", &mut script);
-                verbs::out(script).map(|()| ExitCode::SUCCESS)
-            }
-            Command::Manual { folder } => {
-                Ok(clap_mangen::generate_to(Cli::command(), folder).map(|()| ExitCode::SUCCESS)?)
-            }
-            Command::Image(command) => {
-                image::run(command, connect::on_demand(paths).await?).await.map(|()| ExitCode::SUCCESS)
-            }
+    let client = tokio::runtime::Builder::new_current_thread;
+    match command {
+        Command::Standalone(verb) => return block_on(client(), verb.run(paths)),
+        Command::Doctor => return block_on(client(), doctor::run(paths)),
+        Command::Serve { on_demand } => {
+            tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init();
+            block_on(daemon::async_runtime(), daemon::serve(paths, on_demand))?
         }
-    });
+        Command::Image(command) => {
+            block_on(client(), async { image::run(command, connect::on_demand(paths).await?).await })?
+        }
+        Command::Inspect(inspect) => block_on(client(), async { inspect.run(connect::running(paths).await?).await })?,
+        Command::Config => print::out(toml::to_string(&daemon::Config::load(paths.config.as_deref())?)?)?,
+        Command::Reset(reset) => reset.run(paths)?,
+        Command::Completion { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "hull", &mut script);
+            print::out(script)?
+        }
+        Command::Manual { folder } => clap_mangen::generate_to(Cli::command(), folder)?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn block_on<T>(mut builder: tokio::runtime::Builder, work: impl Future<Output = Result<T>>) -> Result<T> {
+    let runtime = builder.enable_all().build()?;
+    let outcome = runtime.block_on(work);
     // Work that is still under way has been recorded, and must not hold up the exit.
     runtime.shutdown_background();
-    code
+    outcome
 }

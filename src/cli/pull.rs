@@ -6,6 +6,7 @@ use std::io::{IsTerminal, stderr};
 use indicatif::{DecimalBytes, MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 use tonic::transport::Channel;
 
+use super::connect::refusal;
 use super::login;
 use crate::error;
 use crate::error::Result;
@@ -26,11 +27,6 @@ pub async fn pull(daemon: Channel, image: &str, quiet: bool) -> Result<ImageSumm
         }
     }
     Err(error!(Failed, "pull {image}: the daemon hung up"))
-}
-
-/// The daemon's own words, without gRPC's wrapping.
-pub fn refusal(status: tonic::Status) -> error::Error {
-    error!(Failed, "{}", status.message())
 }
 
 pub struct Printer {

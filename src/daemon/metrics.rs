@@ -19,7 +19,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio_stream::wrappers::{BroadcastStream, TcpListenerStream};
 use tonic::Code;
 
-use crate::error::{Context, Result};
+use crate::error::{Context, Result, if_port_taken};
 use crate::proto::v1::{ContainerEventType, ContainerState};
 use crate::runtime::{Event, Runtime};
 
@@ -54,7 +54,8 @@ struct Calls {
 
 pub async fn serve(settings: &Settings, runtime: Arc<Runtime>) -> Result<()> {
     let Some(address) = settings.address else { return Ok(()) };
-    let listener = TcpListener::bind(address).await.context(|| format!("listen on metrics.address {address}"))?;
+    let listener = TcpListener::bind(address).await.map_err(if_port_taken("choose another port"));
+    let listener = listener.context(|| format!("listen on metrics.address {address}"))?;
     let metrics = METRICS.get_or_init(|| Metrics { runtime, calls: Mutex::default(), oom_kills: 0.into() });
     let events = BroadcastStream::new(metrics.runtime.subscribe()).filter_map(|event| ready(event.ok()));
     tokio::spawn(events.for_each(async |event| metrics.notice(&event)));

@@ -2,8 +2,10 @@
 
 mod authority;
 mod config;
+pub mod machine;
 mod metrics;
 pub mod on_demand;
+mod reset;
 mod sockets;
 
 use std::fs::{File, Permissions};
@@ -13,6 +15,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use config::Config;
+pub use reset::reset;
 use tokio::signal::unix::{SignalKind, signal};
 use tonic::service::Routes;
 
@@ -65,7 +68,8 @@ pub fn async_runtime() -> tokio::runtime::Builder {
 /// Serves until SIGTERM or SIGINT. Pods keep running afterwards. A daemon that is started `on_demand`
 /// serves only `hull.sock`, and also leaves when it is no longer needed.
 pub async fn serve(paths: &Paths, on_demand: bool) -> Result<()> {
-    ensure!(rustix::process::geteuid().is_root(), Precondition, "hull must run as root: try again with sudo");
+    machine::ensure_root()?;
+    machine::ensure_fit(&paths.root)?;
     let config = Config::load(paths.config.as_deref())?;
     rustix::process::umask(0o022.into());
     let _marker = on_demand.then(|| on_demand::mark(&paths.run)).transpose()?;
@@ -149,7 +153,11 @@ fn claim(folder: &Path) -> Result<(PathBuf, File)> {
     match lock.try_lock() {
         Ok(()) => Ok((path, lock)),
         Err(std::fs::TryLockError::WouldBlock) => {
-            bail!(AlreadyExists, "another hull daemon is using {}", folder.display())
+            bail!(
+                AlreadyExists,
+                "another hull daemon is using {}; use that one, or stop it first (`systemctl stop hull`)",
+                folder.display()
+            )
         }
         Err(cause) => Err(cause).context(|| format!("lock {}", folder.display())),
     }

@@ -57,7 +57,7 @@ pub fn mark(run: &Path) -> Result<File> {
 pub async fn until_gone(run: &Path) -> Result<()> {
     if is_locked(&run.join(RUNNING)) {
         let _waiting = lock(&run.join(AWAITED))?;
-        tracing::info!("waiting for the daemon of a `hull run` or `hull image` to finish");
+        tracing::info!("waiting for a `hull run`, `hull image` or `hull reset` to finish");
         while is_locked(&run.join(RUNNING)) {
             sleep(POLL).await;
         }

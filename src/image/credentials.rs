@@ -1,6 +1,8 @@
 //! Docker's `config.json`, which is also the content of a `kubernetes.io/dockerconfigjson` Secret.
 
 use std::collections::BTreeMap;
+use std::env;
+use std::path::PathBuf;
 
 use serde::Deserialize;
 
@@ -28,6 +30,12 @@ struct Login {
 }
 
 impl DockerConfig {
+    /// This user's file: in `$DOCKER_CONFIG`, else in `~/.docker`.
+    pub fn path() -> Option<PathBuf> {
+        let chosen = env::var_os("DOCKER_CONFIG").filter(|folder| !folder.is_empty()).map(PathBuf::from);
+        Some(chosen.or_else(|| Some(env::home_dir()?.join(".docker")))?.join("config.json"))
+    }
+
     pub fn parse(content: &[u8]) -> Result<Self> {
         let content = content.strip_prefix("\u{feff}".as_bytes()).unwrap_or(content);
         if content.trim_ascii().is_empty() {

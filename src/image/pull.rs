@@ -21,7 +21,7 @@ use super::reference::{Reference, Version};
 use super::registry::Repository;
 use super::store::Store;
 use super::unpack::{self, Budget, Feed};
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Error, Kind, Result};
 use crate::linux::heap::Burst;
 use crate::proto::v1::AuthConfig;
 use crate::task::blocking;
@@ -297,10 +297,21 @@ impl Store {
         {
             return Ok(known);
         }
-        let document = repository.manifest(&name.version).await?;
+        let document = repository.manifest(&name.version).await.map_err(advise)?;
         let names = vec![name.clone(), name.at(&Digest::of(&document))];
         let source = Arc::new(Source::Registry { host: name.host.clone(), repository });
         let parts = source.parts(document).await?;
         Intake { store: self.clone(), source, budget: Budget::new(&self.policy), progress }.run(parts, names).await
+    }
+}
+
+/// Says what to do when a pull's first request fails.
+fn advise(error: Error) -> Error {
+    match error.kind() {
+        Kind::NotFound => error.with_remedy("check the image's name and tag"),
+        Kind::Timeout => {
+            error.with_remedy("check the registry's name and the network, or set a proxy or mirror for it")
+        }
+        _ => error,
     }
 }

@@ -61,7 +61,8 @@ impl Store {
 
     /// Like [`Self::find`], but a missing image is an error.
     pub fn get(&self, reference_or_id: &str) -> Result<Arc<Image>> {
-        self.find(reference_or_id)?.ok_or_else(|| error!(NotFound, "no image {reference_or_id:?}"))
+        self.find(reference_or_id)?
+            .ok_or_else(|| error!(NotFound, "no image {reference_or_id:?} (`hull image ls` lists them)"))
     }
 
     pub fn list(&self) -> Vec<Arc<Image>> {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::net::Ipv4Addr;
 use std::os::fd::AsRawFd;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use ipnet::Ipv4Net;
 use rtnetlink::packet_route::link::{InfoData, InfoVeth, LinkAttribute};
@@ -14,13 +14,16 @@ use serde::{Deserialize, Serialize};
 
 use super::netlink::{Netlink, Route};
 use super::{FORMAT, Settings};
-use crate::error;
 use crate::error::{Context, Result};
 use crate::linux::files::{self, Flush};
-use crate::linux::netns;
+use crate::linux::{boot_id, netns};
+use crate::{ensure, error};
 
 const FORWARDING: &str = "/proc/sys/net/ipv4/ip_forward";
+const LOOPBACK: u32 = 1;
 const POD_LINK: &str = "eth0";
+/// How the Ethernet address of each link that hull makes begins.
+const HARDWARE_PREFIX: [u8; 2] = [0x0a, 0x68];
 const ETHERNET_MTU: u32 = 1500;
 /// A shorter prefix is a way out to everything, such as a VPN's two halves of the default route.
 const SHORTEST_CLAIM: u8 = 8;
@@ -62,8 +65,16 @@ struct Record {
 }
 
 impl Record {
-    fn new(ranges: Ranges, unrouted_links: Option<Links>) -> Result<Self> {
-        Ok(Self { version: FORMAT, ranges, boot_id: procfs::sys::kernel::random::boot_id()?, unrouted_links })
+    fn new(ranges: Ranges, unrouted_links: Option<Links>) -> Self {
+        Self { version: FORMAT, ranges, boot_id: boot_id().into(), unrouted_links }
+    }
+
+    fn is_of_this_boot(&self) -> bool {
+        self.boot_id == boot_id()
+    }
+
+    fn load(path: &Path) -> Option<Self> {
+        serde_json::from_slice::<Self>(&fs::read(path).ok()?).ok().filter(|record| record.version == FORMAT)
     }
 
     fn save(&self, path: &Path) -> Result<()> {
@@ -81,7 +92,6 @@ pub struct Bridge {
     /// Present if hull turned forwarding on: the host's links at that moment, from which nothing
     /// was routed and the firewall keeps it so.
     pub unrouted_links: Option<Links>,
-    record_path: PathBuf,
     index: u32,
     mtu: u32,
 }
@@ -92,24 +102,24 @@ impl Bridge {
         let netlink = Netlink::open()?;
         let name = settings.bridge.clone();
         let existing = netlink.index_of(&name).ok();
+        ensure!(
+            existing.is_none() || is_ours(&netlink, &name)?,
+            AlreadyExists,
+            "hull did not make the link of that name; choose another as `bridge` under [network]"
+        );
         let mut routes = netlink.routes().context(|| "list routes")?;
         routes.retain(|route| existing.is_none() || route.link != existing);
-        let saved = fs::read(record_path).ok().and_then(|bytes| serde_json::from_slice::<Record>(&bytes).ok());
-        let saved = saved.filter(|record| record.version == FORMAT);
+        let saved = Record::load(record_path);
         let ranges = match (settings.range, &saved) {
             (Some(range), _) => Ranges(range.trunc()),
             (None, Some(saved)) if existing.is_some() => saved.ranges,
             (None, saved) => unused_range(saved.as_ref().map(|record| record.ranges), &routes)?,
         };
-        let mut record = Record::new(ranges, None)?;
-        record.unrouted_links = match fs::read_to_string(FORWARDING)?.trim() {
+        let unrouted_links = match fs::read_to_string(FORWARDING)?.trim() {
             "0" => Some(routed_links(&netlink, &routes)),
-            _ => saved
-                .as_ref()
-                .filter(|saved| saved.boot_id == record.boot_id)
-                .and_then(|saved| saved.unrouted_links.clone()),
+            _ => saved.clone().filter(Record::is_of_this_boot).and_then(|saved| saved.unrouted_links),
         };
-
+        let record = Record::new(ranges, unrouted_links);
         if saved.as_ref() != Some(&record) {
             record.save(record_path)?;
         }
@@ -119,14 +129,7 @@ impl Bridge {
             let link = LinkBridge::new(&name).address(hardware_address(ranges.gateway())).mcast_snooping(false);
             netlink.add_link(link.down().build())?;
         }
-        let bridge = Self {
-            index: netlink.index_of(&name)?,
-            name,
-            ranges,
-            unrouted_links: record.unrouted_links,
-            record_path: record_path.into(),
-            mtu,
-        };
+        let bridge = Self { index: netlink.index_of(&name)?, name, ranges, unrouted_links: record.unrouted_links, mtu };
         bridge.configure(&netlink)?;
         Ok(bridge)
     }
@@ -171,24 +174,41 @@ impl Bridge {
         pod.change_link(LinkUnspec::new_with_index(inner).up().build())?;
         Ok(pod.set_route(RouteMessageBuilder::<Ipv4Addr>::new().gateway(self.ranges.gateway()).build())?)
     }
+}
 
-    /// Deletes the bridge. Returns whether the host is as it was before: forwarding is turned off
-    /// again only if no link has appeared that may rely on it.
-    pub fn remove(&self) -> Result<bool> {
-        let netlink = Netlink::open()?;
-        netlink.delete_link(self.index)?;
-        let Some(links) = &self.unrouted_links else { return Ok(true) };
-        let unchanged = netlink
-            .routes()?
-            .iter()
-            .filter_map(|route| route.link)
-            .all(|link| link < self.index || links.contains_key(&link));
-        if unchanged {
-            fs::write(FORWARDING, "0")?;
-            Record::new(self.ranges, None)?.save(&self.record_path)?;
-        }
-        Ok(unchanged)
+/// The state of IP forwarding once the bridge has gone.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Forwarding {
+    AsBefore,
+    /// hull turned it on, and a link has appeared since that may rely on it.
+    LeftOn,
+}
+
+/// Deletes the bridge if it exists, and turns forwarding off again where that is safe. `None` means that
+/// hull has made no network of this name.
+pub fn remove(record_path: &Path, name: &str) -> Result<Option<Forwarding>> {
+    let (netlink, record) = (Netlink::open()?, Record::load(record_path));
+    let index = netlink.index_of(name).ok();
+    match index {
+        Some(index) if is_ours(&netlink, name)? => netlink.delete_link(index)?,
+        None if record.is_some() => {}
+        _ => return Ok(None),
     }
+    let Some(Record { ranges, unrouted_links: Some(links), .. }) = record.filter(Record::is_of_this_boot) else {
+        return Ok(Some(Forwarding::AsBefore));
+    };
+    let is_older =
+        |link: u32| links.contains_key(&link) || link == LOOPBACK || index.is_some_and(|bridge| link < bridge);
+    if !netlink.routes()?.iter().filter_map(|route| route.link).all(is_older) {
+        return Ok(Some(Forwarding::LeftOn));
+    }
+    fs::write(FORWARDING, "0").context(|| format!("write {FORWARDING}"))?;
+    Record::new(ranges, None).save(record_path)?;
+    Ok(Some(Forwarding::AsBefore))
+}
+
+fn is_ours(netlink: &Netlink, name: &str) -> Result<bool> {
+    Ok(netlink.hardware_address_of(name)?.starts_with(&HARDWARE_PREFIX))
 }
 
 /// The earlier range if it is still free, else the first private one that no route touches.
@@ -222,5 +242,5 @@ fn outbound_mtu(netlink: &Netlink, routes: &[Route]) -> u32 {
 
 /// Derived from the IP address, so that neighbours' caches stay right when that is given out again.
 fn hardware_address(address: Ipv4Addr) -> Vec<u8> {
-    [0x0a, 0x68].into_iter().chain(address.octets()).collect()
+    HARDWARE_PREFIX.into_iter().chain(address.octets()).collect()
 }

@@ -9,7 +9,7 @@ use ipnet::Ipv4Net;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::bridge::{Bridge, Ranges};
+use super::bridge::{self, Bridge, Forwarding, Ranges};
 use super::firewall::{self, Chain, Forward, Front, Protocol};
 use crate::error::{Context, Result};
 use crate::proto::v1;
@@ -103,17 +103,29 @@ impl BuiltIn {
     /// Removes the bridge and its rules, unless a sandbox or a Service uses them.
     pub async fn retire(&self) -> Result<()> {
         let mut installed = self.installed.lock().await;
-        let Some(bridge) = installed.take_if(|_| self.leases.lock().is_empty() && self.services.lock().is_empty())
-        else {
+        if installed.take_if(|_| self.leases.lock().is_empty() && self.services.lock().is_empty()).is_none() {
             return Ok(());
-        };
+        }
         *self.bridge.lock() = None;
-        let name = bridge.name.clone();
         // While forwarding stays on, so does the rule that keeps the host's own links apart.
-        if blocking(move || bridge.remove()).await.context(|| format!("remove bridge {name}"))? {
-            firewall::load(&format!("delete table ip {name}\n")).await?;
+        if self.remove_bridge().await? == Some(Forwarding::AsBefore) {
+            firewall::remove(&self.settings.bridge).await?;
         }
         Ok(())
+    }
+
+    /// Removes the bridge and the rules that any earlier daemon left. No sandbox may be using them.
+    pub async fn dismantle(&self) -> Result<Forwarding> {
+        let forwarding = self.remove_bridge().await?;
+        if forwarding.is_some() && firewall::program().is_some() {
+            firewall::remove(&self.settings.bridge).await?;
+        }
+        Ok(forwarding.unwrap_or(Forwarding::AsBefore))
+    }
+
+    async fn remove_bridge(&self) -> Result<Option<Forwarding>> {
+        let (record, name) = (self.record.clone(), self.settings.bridge.clone());
+        blocking(move || bridge::remove(&record, &name).context(|| format!("remove bridge {name}"))).await
     }
 
     async fn bridge(&self) -> Result<Arc<Bridge>> {
@@ -149,7 +161,7 @@ impl BuiltIn {
                 ensure!(
                     !clash,
                     AlreadyExists,
-                    "host port {}/{} is held by sandbox {holder:.13}",
+                    "host port {}/{} is held by sandbox {holder:.13}; stop that pod, or choose another port",
                     front.port,
                     front.protocol
                 );

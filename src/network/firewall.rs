@@ -3,14 +3,16 @@
 
 use std::fmt::{self, Write};
 use std::net::{Ipv4Addr, SocketAddrV4};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::bridge::Bridge;
 use super::program;
-use crate::ensure;
 use crate::error::{Context, Result};
+use crate::linux::DEFAULT_PATH;
+use crate::{bail, ensure};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -141,10 +143,23 @@ fn replace(table: &str, chain: &str, rules: impl IntoIterator<Item = String>) ->
     format!("flush chain ip {table} {chain}\n{rules}")
 }
 
+/// Deletes the table, if there is one.
+pub async fn remove(table: &str) -> Result<()> {
+    load(&format!("add table ip {table}\ndelete table ip {table}\n")).await
+}
+
+/// Where `nft` is, if it is installed.
+pub fn program() -> Option<PathBuf> {
+    std::env::split_paths(DEFAULT_PATH).map(|folder| folder.join("nft")).find(|path| path.is_file())
+}
+
 /// Runs a script as one transaction.
 pub async fn load(script: &str) -> Result<()> {
-    let output = program::run(program::command("nft").args(["-f", "-"]), script.as_bytes(), TIMEOUT).await;
-    let output = output.context(|| "run nft, from the nftables package")?;
+    let Some(nft) = program() else {
+        bail!(Precondition, "load firewall rules: there is no nft; install the nftables package")
+    };
+    let output = program::run(program::command(&nft).args(["-f", "-"]), script.as_bytes(), TIMEOUT).await;
+    let output = output.context(|| format!("run {}", nft.display()))?;
     ensure!(output.status.success(), Failed, "load firewall rules: {}", String::from_utf8_lossy(&output.stderr).trim());
     Ok(())
 }

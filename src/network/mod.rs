@@ -25,10 +25,10 @@ use serde_json::Value;
 use tokio::sync::RwLock;
 use tracing::warn;
 
-pub use bridge::Ranges;
+pub use bridge::{Forwarding, Ranges};
 pub use builtin::{BuiltIn, Settings};
 pub use cni::CniSettings;
-pub use firewall::{Forward, Front, Protocol};
+pub use firewall::{Forward, Front, Protocol, program as firewall_program};
 
 use crate::error::{Context, Result};
 use crate::linux::files::{self, Flush};

@@ -15,6 +15,8 @@ use rtnetlink::sys::{Socket, protocols::NETLINK_ROUTE};
 use rtnetlink::{AddressMessageBuilder, LinkUnspec, RouteMessageBuilder};
 use rustix::net::netdevice;
 
+use crate::linux::link;
+
 /// An IPv4 route of any table.
 pub struct Route {
     pub destination: Ipv4Net,
@@ -35,6 +37,10 @@ impl Netlink {
 
     pub fn name_of(&self, index: u32) -> io::Result<String> {
         Ok(netdevice::index_to_name(&self.0, index)?)
+    }
+
+    pub fn hardware_address_of(&self, name: &str) -> io::Result<[u8; 6]> {
+        link::hardware_address(&self.0, name)
     }
 
     pub fn add_link(&self, link: LinkMessage) -> io::Result<()> {

@@ -9,6 +9,7 @@ mod index;
 mod placement;
 mod records;
 mod recovery;
+mod reset;
 mod sandbox;
 mod session;
 mod settings;

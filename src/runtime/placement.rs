@@ -14,7 +14,7 @@ use crate::proto::v1::LinuxContainerResources as Resources;
 use crate::task;
 
 const OWN_SLICE: &str = "hull.slice";
-const OWN_PARENT: &str = "/hull";
+pub(super) const OWN_PARENT: &str = "/hull";
 
 /// The cgroup that holds a pod's pause process and containers, and its systemd scope if it is one.
 pub fn choose(driver: CgroupDriver, parent: &str, id: &str) -> Result<(Cgroup, String)> {

@@ -72,7 +72,7 @@ impl Runtime {
     }
 
     /// Ids that have files or addresses but no record, as a damaged record leaves them.
-    fn find_strays(&self) -> Result<Strays> {
+    pub(super) fn find_strays(&self) -> Result<Strays> {
         let names = |folders: &[std::path::PathBuf]| -> Result<Vec<String>> {
             let entries = folders.iter().map(|folder| files::list(folder)).collect::<Result<Vec<_>>>()?;
             Ok(entries.iter().flatten().filter_map(|path| Some(path.file_name()?.to_str()?.to_owned())).collect())
@@ -127,7 +127,13 @@ impl Runtime {
     }
 }
 
-struct Strays {
+pub(super) struct Strays {
     sandboxes: BTreeSet<String>,
     containers: BTreeSet<String>,
+}
+
+impl Strays {
+    pub(super) fn first(&self) -> Option<&String> {
+        self.containers.first().or(self.sandboxes.first())
+    }
 }

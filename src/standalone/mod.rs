@@ -17,6 +17,7 @@ pub mod manifest;
 mod node;
 pub mod object;
 mod pod;
+mod reset;
 mod schedule;
 pub mod selector;
 mod services;
@@ -40,6 +41,7 @@ pub use self::controllers::{CHANGE_CAUSE, REVISION, TEMPLATE_HASH};
 use self::kinds::Kind;
 use self::object::{Json, Object, containers};
 use self::pod::{Folder, Worker};
+pub use self::reset::reset;
 pub use self::services::{port_number, target_port};
 use self::store::{Change, Life, Store};
 use crate::error::Result;
@@ -47,6 +49,11 @@ use crate::linux::files;
 use crate::runtime::{Owner, Runtime, Sandbox};
 use crate::task::blocking;
 
+/// Under the daemon's root.
+const FOLDER: &str = "standalone";
+/// Under [`FOLDER`], each with a folder for each uid.
+const PODS: &str = "pods";
+const CLAIMS: &str = "claims";
 /// More sandboxes than this at once only take threads from each other.
 const STARTS_PER_CORE: usize = 4;
 
@@ -90,10 +97,10 @@ pub struct Standalone {
 impl Standalone {
     /// Loads the objects under the daemon's `root`, and takes over their pods from a recovered runtime.
     pub fn start(runtime: Arc<Runtime>, root: &Path, duty: Duty) -> Result<Arc<Self>> {
-        files::create_private_dir(&root.join("standalone"))?;
+        files::create_private_dir(&root.join(FOLDER))?;
         let standalone = Arc::new(Self {
             runtime,
-            store: Arc::new(Store::open(&root.join("standalone"))?),
+            store: Arc::new(Store::open(&root.join(FOLDER))?),
             root: root.into(),
             duty,
             workers: Mutex::default(),
@@ -140,11 +147,11 @@ impl Standalone {
     }
 
     fn pod_folder(&self, uid: &str) -> Folder {
-        Folder(self.root.join("standalone/pods").join(uid))
+        Folder(self.root.join(FOLDER).join(PODS).join(uid))
     }
 
     fn claim_folder(&self, uid: &str) -> PathBuf {
-        self.root.join("standalone/claims").join(uid)
+        self.root.join(FOLDER).join(CLAIMS).join(uid)
     }
 
     /// Brings up the network and its name server, and returns that one's address.

@@ -89,7 +89,10 @@ fn allocate_node_ports(spec: &mut Value, old: &Value, others: &[Object], finding
             .or_else(|| candidates.find(|number| !foreign.contains(number) && own.insert(*number)));
         match number.filter(|number| !foreign.contains(number)) {
             Some(number) => port["nodePort"] = number.into(),
-            None => findings.error(format!("spec.ports[{index}].nodePort"), "provided port is already allocated"),
+            None => findings.error(
+                format!("spec.ports[{index}].nodePort"),
+                "provided port is already allocated; leave it out to have one chosen",
+            ),
         }
     }
 }

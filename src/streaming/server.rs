@@ -22,7 +22,7 @@ use tracing::warn;
 use super::command::Command;
 use super::port_forward::{Dial, PortForward};
 use super::upgrade::{self, Job};
-use crate::error::{Context, Result};
+use crate::error::{Context, Result, if_port_taken};
 use crate::linux::random;
 use crate::runtime::{Session, Streams};
 use crate::{ensure, error};
@@ -47,7 +47,8 @@ impl Server {
     /// only a loopback address will do.
     pub async fn bind(address: SocketAddr) -> Result<Arc<Self>> {
         ensure!(address.ip().is_loopback(), Invalid, "the streaming address {address} is not a loopback address");
-        let listener = TcpListener::bind(address).await.context(|| format!("listen for streams on {address}"))?;
+        let listener = TcpListener::bind(address).await.map_err(if_port_taken("change streaming.address"));
+        let listener = listener.context(|| format!("listen for streams on {address}"))?;
         let server = Arc::new(Self { address: listener.local_addr()?, jobs: Mutex::default() });
         tokio::spawn(server.clone().accept(listener));
         Ok(server)

@@ -2,10 +2,12 @@
 
 use clap::{Args, ValueEnum};
 
-use super::client::{Client, refusal};
+use super::client::Client;
+use super::format::{self, Format};
 use super::input::Files;
-use super::print::{self, Format};
 use super::targets::{Namespace, kind_of, query};
+use crate::cli::connect::refusal;
+use crate::cli::print;
 use crate::ensure;
 use crate::error::Result;
 use crate::proto::hull::control::v1 as api;
@@ -101,7 +103,7 @@ impl Storing {
             Some(format) => format.print(objects, false, true),
             None => objects
                 .iter()
-                .try_for_each(|object| print::line(format_args!("{} created (dry run)", print::reference(object)))),
+                .try_for_each(|object| print::line(format_args!("{} created (dry run)", format::reference(object)))),
         }
     }
 }

@@ -4,10 +4,10 @@ use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use serde_json::Value;
 use tokio::sync::OnceCell;
 use tonic::transport::Channel;
-use tonic::{Code, Response, Status, Streaming};
+use tonic::{Response, Status, Streaming};
 
 use super::targets::{Targets, query};
-use crate::cli::connect;
+use crate::cli::connect::{self, refusal};
 use crate::daemon::Paths;
 use crate::error::{self, Error, Result};
 use crate::proto::hull::control::v1::control_client::ControlClient;
@@ -16,15 +16,6 @@ use crate::standalone::kinds::Kind;
 use crate::standalone::object::{Json, containers};
 use crate::standalone::selector::Selector;
 use crate::{bail, ensure};
-
-/// The daemon's own words, and what kind of error they are.
-pub fn refusal(status: Status) -> Error {
-    let kind = if status.code() == Code::NotFound { error::Kind::NotFound } else { error::Kind::Failed };
-    match std::error::Error::source(&status) {
-        Some(_) => Error::new(kind, "the connection to the daemon was lost"),
-        None => Error::new(kind, status.message()),
-    }
-}
 
 /// The messages of a streaming call.
 pub fn messages<T: 'static + Send>(

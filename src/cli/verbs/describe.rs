@@ -5,8 +5,8 @@ use clap::Args;
 use serde_json::Value;
 
 use super::client::Client;
-use super::print::{self, Table};
 use super::targets::{Targets, query};
+use crate::cli::print::{self, Table};
 use crate::error::Result;
 use crate::proto::hull::control::v1 as api;
 use crate::standalone::columns::{self, age, or_none};

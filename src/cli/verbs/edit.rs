@@ -4,8 +4,9 @@ use clap::Args;
 use serde_json::{Map, Value, json};
 
 use super::client::Client;
-use super::print;
+use super::format;
 use super::targets::Targets;
+use crate::cli::print;
 use crate::ensure;
 use crate::error::Result;
 use crate::standalone::object::Json;
@@ -49,7 +50,7 @@ impl Label {
                 true if labels.values().all(Value::is_null) => "unlabeled",
                 true => "labeled",
             };
-            print::line(format_args!("{} {verb}", print::reference(object)))?;
+            print::line(format_args!("{} {verb}", format::reference(object)))?;
         }
         Ok(())
     }
@@ -75,13 +76,13 @@ impl Scale {
         let objects = client.targets(&self.targets, &self.words).await?;
         for object in &objects {
             let now = &object["spec"]["replicas"];
-            ensure!(now.is_set(), Invalid, "{} cannot be scaled", print::reference(object));
+            ensure!(now.is_set(), Invalid, "{} cannot be scaled", format::reference(object));
             let expected = self.current_replicas.unwrap_or(now.int());
             ensure!(*now == expected, Precondition, "Expected replicas to be {expected}, was {now}");
         }
         for object in &objects {
             client.patch(object, json!({"spec": {"replicas": self.replicas}})).await?;
-            print::line(format_args!("{} scaled", print::reference(object)))?;
+            print::line(format_args!("{} scaled", format::reference(object)))?;
         }
         Ok(())
     }

@@ -4,8 +4,9 @@ use clap::Args;
 use futures_util::TryStreamExt;
 
 use super::client::{Client, parse};
-use super::print::{self, Format, Table};
+use super::format::Format;
 use super::targets::{Targets, kind_of};
+use crate::cli::print::{self, Table};
 use crate::error::{self, Error, Result};
 use crate::proto::hull::control::v1::{self as api, get_request::Form};
 use crate::standalone::columns::or_none;

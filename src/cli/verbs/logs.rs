@@ -8,9 +8,9 @@ use futures_util::future::try_join_all;
 use jiff::Timestamp;
 
 use super::client::{Client, container_name, messages};
-use super::print;
 use super::targets::{Namespace, query};
 use super::wait::duration;
+use crate::cli::print;
 use crate::error::Result;
 use crate::proto::hull::control::v1 as api;
 use crate::standalone::kinds::Kind;

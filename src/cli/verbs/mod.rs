@@ -6,12 +6,12 @@ mod create;
 mod delete;
 mod describe;
 mod edit;
+mod format;
 mod get;
 mod input;
 mod jsonpath;
 mod logs;
 mod port_forward;
-mod print;
 mod rollout;
 mod run;
 mod session;
@@ -24,7 +24,6 @@ use std::process::ExitCode;
 use clap::Subcommand;
 
 use self::client::Client;
-pub use self::print::{Table, inert, line, out, row};
 use crate::daemon::Paths;
 use crate::error::Result;
 

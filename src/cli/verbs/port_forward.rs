@@ -15,9 +15,10 @@ use tokio_util::task::AbortOnDropHandle;
 use tonic::transport::Channel;
 
 use super::client::{Client, messages, query_for};
-use super::print;
+use super::format;
 use super::targets::Namespace;
-use crate::error::{Context, Result};
+use crate::cli::print;
+use crate::error::{Context, Result, if_port_taken};
 use crate::proto::hull::control::v1::{self as api, control_client::ControlClient};
 use crate::standalone::object::{Json, containers};
 use crate::standalone::{port_number, target_port};
@@ -77,7 +78,8 @@ impl PortForward {
                 text.parse().context(|| format!("--address {text}"))?
             };
             let listener =
-                TcpListener::bind((address, port)).await.context(|| format!("listen on {address}:{port}"))?;
+                TcpListener::bind((address, port)).await.map_err(if_port_taken("write :PORT for any free local port"));
+            let listener = listener.context(|| format!("listen on {address}:{port}"))?;
             port = listener.local_addr()?.port();
             listeners.push(listener);
             if text == "localhost" {
@@ -100,7 +102,7 @@ fn resolve(pair: &str, object: &Value, pod: &Value) -> Result<(u16, u16)> {
         };
     let target = target
         .filter(|port| *port != 0)
-        .ok_or_else(|| error!(Invalid, "{} has no port {remote}", print::reference(object)))?;
+        .ok_or_else(|| error!(Invalid, "{} has no port {remote}", format::reference(object)))?;
     let local = match local {
         None => named.unwrap_or(target),
         Some("") => 0,

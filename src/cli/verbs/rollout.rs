@@ -10,9 +10,10 @@ use serde_json::{Value, json};
 
 use super::client::{Client, query_for};
 use super::describe;
-use super::print::{self, Table};
+use super::format;
 use super::targets::Targets;
 use super::wait::{duration, within};
+use crate::cli::print::{self, Table};
 use crate::error::Result;
 use crate::standalone::columns::or_none;
 use crate::standalone::kinds::Kind;
@@ -82,7 +83,7 @@ impl Rollout {
         let objects = client.objects(workloads.targets.queries(&workloads.words)?).await?;
         ensure!(!objects.is_empty(), NotFound, "no matching resources found");
         for object in &objects {
-            let name = print::reference(object);
+            let name = format::reference(object);
             ensure!(
                 matches!(Kind::of(object), Kind::Deployment | Kind::StatefulSet | Kind::DaemonSet),
                 Invalid,
@@ -142,7 +143,7 @@ fn numbered(history: &BTreeMap<i64, Revision>, number: i64) -> Result<&Revision>
 }
 
 fn show_history(workload: &Value, history: &BTreeMap<i64, Revision>, number: i64) -> Result<()> {
-    let name = print::reference(workload);
+    let name = format::reference(workload);
     if number != 0 {
         return print::out(format!(
             "{name} with revision #{number}\n{}",
@@ -162,7 +163,7 @@ fn undoing(workload: &Value, history: &BTreeMap<i64, Revision>, number: i64) -> 
     let previous = history.values().rev().find(|revision| revision.template != *present);
     let wanted = match number {
         0 => previous
-            .ok_or_else(|| error!(Precondition, "no rollout history found for {}", print::reference(workload)))?,
+            .ok_or_else(|| error!(Precondition, "no rollout history found for {}", format::reference(workload)))?,
         _ => numbered(history, number)?,
     };
     Ok((wanted.template != *present).then(|| replacement(present, &wanted.template)))

@@ -11,9 +11,9 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 
 use super::client::{Client, container_name, messages};
-use super::print;
 use super::targets::Namespace;
 use crate::bail;
+use crate::cli::print;
 use crate::error::Result;
 use crate::proto::hull::control::v1::{self as api, session_input::Input};
 use crate::standalone::object::{Json, containers};

@@ -2,9 +2,10 @@
 
 use clap::Args;
 
-use super::client::{Client, refusal};
-use super::print::{self, Table};
+use super::client::Client;
 use super::targets::Targets;
+use crate::cli::connect::refusal;
+use crate::cli::print::{self, Table};
 use crate::error::Result;
 use crate::proto::hull::control::v1::Usage;
 

@@ -9,10 +9,11 @@ use jiff::SignedDuration;
 use serde_json::Value;
 
 use super::client::{Client, query_for};
+use super::format;
 use super::get::Missing;
 use super::jsonpath::Template;
-use super::print;
 use super::targets::Targets;
+use crate::cli::print;
 use crate::error::Result;
 use crate::proto::hull::control::v1::get_request::Form;
 use crate::standalone::kinds::Kind;
@@ -132,6 +133,6 @@ impl Wait {
             };
             within(self.timeout, &what, reached).await?;
         }
-        print::line(format_args!("{} condition met", print::reference(object)))
+        print::line(format_args!("{} condition met", format::reference(object)))
     }
 }

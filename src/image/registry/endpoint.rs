@@ -20,6 +20,9 @@ use crate::{ensure, error};
 const MAX_REDIRECTS: usize = 10;
 const MAX_TOKEN_ANSWER: u64 = 1 << 20;
 const MAX_ERROR_ANSWER: u64 = 64 << 10;
+/// Many registries ask for a login for a repository that does not exist.
+const NO_LOGIN: &str =
+    "no credentials were given: check the name, or log in by ~/.docker/config.json or imagePullSecrets";
 
 /// Why a request failed, by what to do next.
 pub enum Failure {
@@ -208,7 +211,7 @@ impl Endpoint {
         Err(match status.as_u16() {
             408 | 429 | 500.. => Failure::Busy(Error::new(Kind::Timeout, message), wait.map(Duration::from_secs)),
             404 => Error::new(Kind::NotFound, message).into(),
-            401 | 403 if self.credentials.is_none() => error!(Failed, "{message} (no credentials were given)").into(),
+            401 | 403 if self.credentials.is_none() => error!(Failed, "{message} ({NO_LOGIN})").into(),
             _ => Error::new(Kind::Failed, message).into(),
         })
     }

@@ -10,14 +10,13 @@ use std::fs::{self, Permissions};
 use std::io;
 use std::os::unix::fs::{PermissionsExt, chown, symlink};
 use std::path::{Component, Path, PathBuf};
-use std::sync::LazyLock;
 
 use serde_json::Value;
 
 use super::environment;
 use crate::ensure;
 use crate::error::Result;
-use crate::linux::files;
+use crate::linux::{boot_id, files};
 use crate::standalone::object::{Json, fingerprint};
 use crate::standalone::store::Objects;
 
@@ -68,9 +67,8 @@ impl Payload {
 
     /// The same content has the same version until a reboot, after which files may be torn.
     fn version(&self) -> String {
-        static BOOT: LazyLock<String> = LazyLock::new(|| procfs::sys::kernel::random::boot_id().unwrap_or_default());
         let parts = self.0.iter().map(|(path, (content, mode))| format!("{path:?}{mode}{}", fingerprint(content)));
-        format!("..{}", fingerprint(parts.chain([BOOT.clone()]).collect::<String>().as_bytes()))
+        format!("..{}", fingerprint(parts.chain([boot_id().into()]).collect::<String>().as_bytes()))
     }
 
     /// Makes `folder` hold the payload, readable by `group` if there is one.

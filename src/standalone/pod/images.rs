@@ -1,6 +1,5 @@
 //! Gets a pod its images, by their pull policies and with its pull secrets.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -29,7 +28,10 @@ impl Worker {
                 Ok(image)
             }
             (None, "Never") => {
-                let cause = error!(NotFound, "Container image {name:?} is not present with pull policy of Never");
+                let cause = error!(
+                    NotFound,
+                    "Container image {name:?} is not present with pull policy of Never; get it with `hull image pull` or `import`"
+                );
                 Err(Obstacle::named("ErrImageNeverPull")(cause))
             }
             _ => self.pull(name, &reference).await.map_err(Obstacle::named("ErrImagePull")),
@@ -75,10 +77,7 @@ impl Worker {
             let older = || Some([&b"{\"auths\":"[..], &content(".dockercfg")?, b"}"].concat());
             configs.extend(content(".dockerconfigjson").or_else(older));
         }
-        let folder = std::env::var_os("DOCKER_CONFIG")
-            .map(PathBuf::from)
-            .or_else(|| Some(std::env::home_dir()?.join(".docker")));
-        configs.extend(folder.and_then(|folder| std::fs::read(folder.join("config.json")).ok()));
+        configs.extend(DockerConfig::path().and_then(|path| std::fs::read(path).ok()));
         configs.iter().filter_map(|config| DockerConfig::parse(config).ok()?.credentials(reference)).collect()
     }
 }

@@ -29,7 +29,12 @@ pub fn obstacle(objects: &Objects, pod: &Value) -> Option<String> {
     }
     for front in host_ports(pod) {
         if let Some(holder) = others(None).iter().find(|other| host_ports(other).any(|held| held.overlaps(&front))) {
-            return Some(format!("host port {} is held by pod {}/{}", front.port, holder.namespace(), holder.name()));
+            return Some(format!(
+                "host port {} is held by pod {}/{}; delete that pod, or choose another hostPort",
+                front.port,
+                holder.namespace(),
+                holder.name()
+            ));
         }
     }
     claims(pod).find_map(|name| {

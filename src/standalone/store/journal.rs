@@ -21,6 +21,9 @@ use crate::standalone::object::Object;
 use crate::{ensure, error};
 
 const HEADER: &str = r#"{"version":1}"#;
+const KEY: &str = "secrets.key";
+/// The ending of the copy that is kept of a file with unreadable lines.
+const DAMAGED: &str = "damaged";
 /// The file is rewritten once it is this much larger than twice its last rewrite.
 const SLACK: u64 = 4 << 20;
 
@@ -68,7 +71,7 @@ impl Journal {
         }
         if intact {
             journal.reopen()?;
-        } else if let Err(cause) = files::replace(&path.with_extension("damaged"), &content, Flush::No) {
+        } else if let Err(cause) = files::replace(&path.with_extension(DAMAGED), &content, Flush::No) {
             warn!("{cause}");
         }
         Ok(journal)
@@ -103,6 +106,14 @@ impl Journal {
         self.reopen()
     }
 
+    /// Replaces all that was recorded, and deletes the key and any damaged copy. With no records, no file is left.
+    pub fn start_over(mut self, records: Vec<Record>) -> Result<()> {
+        if records.is_empty() { files::remove_file(&self.path) } else { self.rewrite(records) }?;
+        [self.path.with_file_name(KEY), self.path.with_extension(DAMAGED)]
+            .iter()
+            .try_for_each(|file| files::remove_file(file))
+    }
+
     /// The file to flush, which the caller does without holding the store.
     pub fn file(&self) -> Option<Arc<File>> {
         self.file.clone()
@@ -116,7 +127,7 @@ impl Journal {
     }
 
     fn key(&mut self) -> Result<&LessSafeKey> {
-        let path = self.path.with_file_name("secrets.key");
+        let path = self.path.with_file_name(KEY);
         let key = match self.key.take() {
             Some(key) => key,
             None => {

@@ -8,7 +8,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::sync::{mpsc, watch};
 use tracing::warn;
 
@@ -16,7 +16,7 @@ use self::journal::{Journal, Record};
 use self::objects::Entry;
 pub use self::objects::{Life, Objects};
 use super::kinds::Kind;
-use super::object::{Json, Object};
+use super::object::{Json, Object, take};
 use crate::error::{Context, Result};
 use crate::fault;
 
@@ -73,6 +73,21 @@ impl Store {
             inner: Mutex::new(Inner { objects, journal, watchers: Vec::new(), journal_is_failing: false }),
             revision,
         })
+    }
+
+    /// Leaves nothing in `folder` of any object but the chosen ones, which must not be Secrets, and returns those.
+    pub fn reduce(folder: &Path, choose: impl FnOnce(&Objects) -> Vec<Object>) -> Result<Vec<Object>> {
+        let Inner { objects, journal, .. } = Self::open(folder)?.inner.into_inner();
+        let chosen = choose(&objects);
+        let records = chosen.iter().map(|object| {
+            let applied = objects.entries[&objects::key(object)].applied.clone();
+            // An object whose owners are gone would be collected.
+            let mut orphan = Value::clone(object);
+            take(&mut orphan["metadata"], "ownerReferences");
+            Record::Put { object: orphan.into(), applied }
+        });
+        journal.start_over(records.collect())?;
+        Ok(chosen)
     }
 
     pub fn read<T>(&self, look: impl FnOnce(&Objects) -> T) -> T {

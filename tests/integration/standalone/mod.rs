@@ -2,16 +2,19 @@
 
 mod isolation;
 mod network;
+mod reset;
 mod run;
 mod volumes;
 
 /// Nothing in these depends on the kernel's version or on the cgroup driver.
 #[path = "."]
 mod heavy {
+    mod docs;
     mod examples;
     mod input;
     mod jobs;
     mod leftovers;
+    mod newcomer;
     mod pods;
     mod probes;
     mod recovery;

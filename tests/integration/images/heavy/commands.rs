@@ -43,7 +43,7 @@ fn rm_and_prune_spare_what_is_pinned_or_in_use() {
         assert_contains(&failure(node, "hull image rm nginx:1.25"), "is pinned");
         assert_contains(
             &failure(node, "hull image rm absent busybox:1.36"),
-            "no image \"absent\"; image \"busybox:1.36\" is in use",
+            "no image \"absent\" (`hull image ls` lists them); image \"busybox:1.36\" is in use",
         );
         assert_contains(&script(node, "hull image prune"), "docker.io/library/nginx:latest");
         let listed = script(node, "hull image ls | awk '{print $1, $NF}'");

@@ -1,0 +1,129 @@
+//! `hull reset`: takes the daemon's place, and removes all that hull made.
+//!
+//! ```text
+//! end the daemon ─► pods ─► objects ─► bridge and rules ─► files
+//! ```
+//! Records go last, so a reset that is cut short or fails can be run again.
+
+use std::fs;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use procfs::process::{FDTarget, Process};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::process::{PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+
+use super::{Config, Paths, claim, on_demand};
+use crate::error::{Context, Result};
+use crate::linux::files;
+use crate::network::{Forwarding, Network};
+use crate::runtime::Runtime;
+use crate::{bail, ensure, image, standalone};
+
+/// How long the daemon gets to act on each signal.
+const EXIT_PATIENCE: Duration = Duration::from_secs(10);
+
+/// What hull makes in one of its folders. Nothing else there is touched.
+struct Contents {
+    /// In the order of removal.
+    parts: &'static [&'static str],
+    /// The parts have everyday names, so they count as hull's only beside this.
+    mark: &'static str,
+}
+
+const DURABLE: Contents = Contents {
+    parts: &["writable", "containers", "sandboxes", "damaged", "network", "images", "empty", "skeleton"],
+    mark: "skeleton/etc/resolv.conf",
+};
+const PASSING: Contents =
+    Contents { parts: &["hull.sock", "kubelet.sock", "containers", "sandboxes"], mark: "sandboxes" };
+
+/// What a reset did that its user should hear of.
+pub struct Summary {
+    pub ended_daemon: bool,
+    pub pods: usize,
+    pub images: usize,
+    /// The claims that were kept, as `namespace/name`.
+    pub kept_claims: Vec<String>,
+    pub forwarding: Forwarding,
+}
+
+pub fn reset(paths: &Paths, with_claims: bool) -> Result<Summary> {
+    let config = Config::load(paths.config.as_deref())?;
+    DURABLE.ensure_ours(&paths.root)?;
+    PASSING.ensure_ours(&paths.run)?;
+
+    // With these held, commands wait to start a daemon, and so does a `hull serve` that systemd restarts.
+    let _turn = on_demand::take_turn(&paths.run)?;
+    let ended_daemon = end_daemon(paths)?;
+    let _marker = on_demand::mark(&paths.run)?;
+    let outcome = remove_all(paths, config, with_claims, ended_daemon);
+    for file in files::list(&paths.run)?.iter().filter(|file| on_demand::owns(file)) {
+        files::remove_file(file)?;
+    }
+    outcome
+}
+
+fn remove_all(paths: &Paths, config: Config, with_claims: bool, ended_daemon: bool) -> Result<Summary> {
+    let ((root, _root_lock), (run, _run_lock)) = (claim(&paths.root)?, claim(&paths.run)?);
+    let tasks = super::async_runtime().enable_all().build()?;
+    let removed = tasks.block_on(async {
+        let images = image::Store::open(&root.join("images"), config.registry, config.images)?;
+        let network = Network::open(&root.join("network"), config.cni, config.network)?;
+        let runtime = Runtime::open(&root, &run, config.runtime, config.handler, images, network).await?;
+        let (pods, images) = (runtime.remove_everything().await?, runtime.images().list().len());
+        let kept_claims = standalone::reset(&root, with_claims)?;
+        let forwarding = runtime.network().built_in().dismantle().await?;
+        Ok(Summary { ended_daemon, pods, images, kept_claims, forwarding })
+    });
+    // Background work must be over before its files go.
+    tasks.shutdown_timeout(EXIT_PATIENCE);
+    if removed.is_ok() {
+        PASSING.remove(&run)?;
+        DURABLE.remove(&root)?;
+    }
+    removed
+}
+
+/// Ends the daemon that listens in the run folder, and says whether there was one.
+fn end_daemon(paths: &Paths) -> Result<bool> {
+    let Ok(socket) = UnixStream::connect(paths.socket()) else { return Ok(false) };
+    let find = || -> Result<_> {
+        let pid = rustix::net::sockopt::socket_peercred(&socket)?.pid;
+        let daemon = pidfd_open(pid, PidfdFlags::empty())?;
+        let root = files::if_present(paths.root.canonicalize())?;
+        let mut open = Process::new(pid.as_raw_pid())?.fd()?.flatten();
+        let has_root = open.any(|file| matches!(file.target, FDTarget::Path(path) if Some(&path) == root.as_ref()));
+        ensure!(has_root, Precondition, "it does not use {}; give the --root that it was given", paths.root.display());
+        Ok(daemon)
+    };
+    let context = || format!("end the daemon at {}", paths.socket().display());
+    let daemon = find().context(context)?;
+    for signal in [Signal::TERM, Signal::KILL] {
+        // One that has just left cannot be signalled, and shows as ended below.
+        let _ = pidfd_send_signal(&daemon, signal);
+        if poll(&mut [PollFd::new(&daemon, PollFlags::IN)], Some(&EXIT_PATIENCE.try_into()?))? > 0 {
+            return Ok(true);
+        }
+    }
+    bail!(Timeout, "{}: it outlasts SIGKILL; look for a disk that hangs", context())
+}
+
+impl Contents {
+    fn present(&self, folder: &Path) -> impl Iterator<Item = PathBuf> {
+        self.parts.iter().map(move |part| folder.join(part)).filter(|part| fs::symlink_metadata(part).is_ok())
+    }
+
+    fn ensure_ours(&self, folder: &Path) -> Result<()> {
+        let is_marked = folder.join(self.mark).exists();
+        match self.present(folder).next().filter(|_| !is_marked) {
+            Some(part) => bail!(Precondition, "hull did not make {}; check --root and --run-dir", part.display()),
+            None => Ok(()),
+        }
+    }
+
+    fn remove(&self, folder: &Path) -> Result<()> {
+        self.present(folder).try_for_each(|part| files::remove_own_tree(&part))
+    }
+}
