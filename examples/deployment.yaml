@@ -35,4 +35,4 @@ spec:
       containers:
         - name: app
           image: busybox:1.36
-          command: [sh, -c, "while sleep 1; do wget -qO- http://web | grep Welcome; done"]
+          command: [sh, -c, "while sleep 1; do wget -qO- http://web | grep -om1 'Welcome to nginx'; done"]
