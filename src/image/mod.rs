@@ -10,6 +10,7 @@
 mod catalog;
 mod credentials;
 mod digest;
+mod fetches;
 mod import;
 mod layers;
 mod manifest;
@@ -18,6 +19,7 @@ mod pull;
 mod reference;
 mod registry;
 mod settings;
+mod source;
 mod stack;
 mod store;
 pub mod unpack;

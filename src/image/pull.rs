@@ -2,177 +2,27 @@
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use futures_util::future::{BoxFuture, Shared, WeakShared};
 use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
-use parking_lot::Mutex;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::catalog::Image;
 use super::digest::Digest;
-use super::import::Layout;
+use super::fetches::MAX_LAYERS_AT_ONCE_PER_REGISTRY;
 use super::layers::Hold;
-use super::manifest::{self, Configuration, Descriptor, Document, MAX_CONFIG, MAX_MANIFEST};
+use super::manifest::Configuration;
 use super::progress::{Progress, Transfer};
-use super::reference::{Reference, Version};
+use super::reference::Reference;
 use super::registry::Repository;
+use super::source::{Blob, Parts, Place, Source};
 use super::store::Store;
-use super::unpack::{self, Budget, Feed};
+use super::unpack::{self, Budget};
+use crate::ensure;
 use crate::error::{Context, Error, Kind, Result};
 use crate::linux::heap::Burst;
 use crate::proto::v1::AuthConfig;
 use crate::task::blocking;
-use crate::{bail, ensure};
-
-/// A layer under way takes two threads, one connection and about 3 MiB.
-const MAX_LAYERS_AT_ONCE: usize = 24;
-/// Leaves room for other registries beside a slow one.
-const MAX_LAYERS_AT_ONCE_PER_REGISTRY: usize = 16;
-const MAX_NESTED_INDEXES: usize = 4;
-
-/// Where an image's parts come from.
-pub enum Source {
-    Registry { host: String, repository: Repository },
-    Layout(Layout),
-}
-
-/// A layer as it was published.
-#[derive(Clone)]
-pub struct Blob {
-    pub place: Place,
-    pub size: u64,
-}
-
-#[derive(Clone)]
-pub enum Place {
-    Digest(Digest),
-    /// In a `docker save` archive, which gives no digest but the diff id.
-    Path(PathBuf),
-}
-
-/// All that an image consists of.
-pub struct Parts {
-    pub configuration: Vec<u8>,
-    pub blobs: Vec<Blob>,
-}
-
-impl Source {
-    fn host(&self) -> &str {
-        if let Self::Registry { host, .. } = self { host } else { "" }
-    }
-
-    /// Whether a blob that turned out bad came from a mirror, so that another server is worth a try.
-    fn blame_mirror(&self, blob: &Blob, error: &Error) -> bool {
-        matches!((self, &blob.place), (Self::Registry { repository, .. }, Place::Digest(digest)) if repository.blame_mirror(digest, error))
-    }
-
-    /// Follows a manifest or an index down to the image for this machine.
-    pub async fn parts(&self, mut document: Vec<u8>) -> Result<Parts> {
-        for _ in 0..=MAX_NESTED_INDEXES {
-            match Document::parse(&document)? {
-                Document::Index(entries) => document = self.manifest(manifest::choose(&entries)?).await?,
-                Document::Image { config, layers } => {
-                    let blobs = layers.into_iter().map(to_blob).collect::<Result<_>>()?;
-                    return Ok(Parts { configuration: self.configuration(&config).await?, blobs });
-                }
-            }
-        }
-        bail!(Invalid, "indexes are nested more than {MAX_NESTED_INDEXES} deep")
-    }
-
-    pub async fn manifest(&self, descriptor: &Descriptor) -> Result<Vec<u8>> {
-        match self {
-            Self::Registry { repository, .. } => repository.manifest(&Version::Digest(descriptor.digest.clone())).await,
-            Self::Layout(layout) => layout.small_blob(&descriptor.digest, MAX_MANIFEST),
-        }
-    }
-
-    async fn configuration(&self, descriptor: &Descriptor) -> Result<Vec<u8>> {
-        ensure!(
-            descriptor.size <= MAX_CONFIG,
-            Invalid,
-            "the configuration is larger than the limit of {MAX_CONFIG} bytes"
-        );
-        match self {
-            Self::Registry { repository, .. } => repository.small_blob(&descriptor.digest, MAX_CONFIG).await,
-            Self::Layout(layout) => layout.small_blob(&descriptor.digest, MAX_CONFIG),
-        }
-        .context(|| "fetch the configuration")
-    }
-
-    async fn send(&self, blob: &Blob, feed: &Feed) -> Result<()> {
-        match (self, &blob.place) {
-            (Self::Registry { repository, .. }, Place::Digest(digest)) => {
-                repository.download(digest, blob.size, feed).await
-            }
-            (Self::Registry { .. }, Place::Path(path)) => bail!(Invalid, "a registry has no file {path:?}"),
-            (Self::Layout(layout), place) => layout.send(place, feed).await,
-        }
-    }
-}
-
-fn to_blob(layer: Descriptor) -> Result<Blob> {
-    let kind = &layer.media_type;
-    let is_tar = kind.is_empty() || (kind.contains("tar") && !kind.ends_with("+encrypted"));
-    ensure!(is_tar, Invalid, "layer {} has the type {kind:?}, which is not a tar archive", layer.digest);
-    Ok(Blob { place: Place::Digest(layer.digest), size: layer.size })
-}
-
-type Fetch = BoxFuture<'static, Result<Hold>>;
-/// By registry too, so that no registry can hold up another's image by claiming its layers.
-type FetchKey = (String, Digest);
-type Running = (WeakShared<Fetch>, Arc<Transfer>);
-
-/// The layers under way. A fetch runs for as long as any pull awaits it.
-pub struct Fetches {
-    running: Mutex<HashMap<FetchKey, Running>>,
-    slots: Arc<Semaphore>,
-    registry_slots: Mutex<HashMap<String, Arc<Semaphore>>>,
-}
-
-impl Default for Fetches {
-    fn default() -> Self {
-        Self {
-            running: Mutex::default(),
-            registry_slots: Mutex::default(),
-            slots: Arc::new(Semaphore::new(MAX_LAYERS_AT_ONCE)),
-        }
-    }
-}
-
-impl Fetches {
-    /// Waits for the right to work on one more layer from `host`.
-    async fn slot(&self, host: &str) -> Result<[OwnedSemaphorePermit; 2]> {
-        let own = {
-            let mut all = self.registry_slots.lock();
-            all.retain(|_, slots| Arc::strong_count(slots) > 1);
-            all.entry(host.into()).or_insert_with(|| Semaphore::new(MAX_LAYERS_AT_ONCE_PER_REGISTRY).into()).clone()
-        };
-        Ok([own.acquire_owned().await?, self.slots.clone().acquire_owned().await?])
-    }
-
-    /// Joins the fetch under `key`, or starts it. Also says whether it joined.
-    fn join_or_start(
-        &self,
-        key: FetchKey,
-        start: impl FnOnce(Arc<Transfer>) -> Fetch,
-    ) -> (Shared<Fetch>, Arc<Transfer>, bool) {
-        let mut running = self.running.lock();
-        running.retain(|_, (fetch, _)| fetch.upgrade().is_some_and(|fetch| fetch.peek().is_none()));
-        if let Some((fetch, transfer)) = running.get(&key)
-            && let Some(fetch) = fetch.upgrade()
-        {
-            return (fetch, transfer.clone(), true);
-        }
-        let transfer = Arc::<Transfer>::default();
-        let fetch = start(transfer.clone()).shared();
-        running.extend(fetch.downgrade().map(|weak| (key, (weak, transfer.clone()))));
-        (fetch, transfer, false)
-    }
-}
 
 /// One image on its way into the store.
 #[derive(Clone)]

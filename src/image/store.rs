@@ -6,8 +6,8 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::catalog::{Catalog, Image};
+use super::fetches::Fetches;
 use super::layers::{Layers, Lease};
-use super::pull::Fetches;
 use super::registry::Clients;
 use super::settings::{Policy, Settings};
 use crate::error;

@@ -74,14 +74,6 @@ pub fn base(bridge: &Bridge) -> String {
         format!("ip daddr {services} meta l4proto tcp reject with tcp reset"),
         format!("ip daddr {services} reject"),
     ];
-    let mut forward = vec![format!(
-        r#"oifname "{name}" iifname != "{name}" ct state != {{ established, related }} ct status & dnat == 0 drop"#
-    )];
-    for (link, is_bridge) in bridge.unrouted_links.iter().flatten() {
-        // The firewall also sees what a bridge merely switches, and must not drop that.
-        let routed = if *is_bridge { format!("oif != {link} ") } else { String::new() };
-        forward.push(format!("iif {link} {routed}ct state != {{ established, related }} ct status & dnat == 0 drop"));
-    }
     let guard = vec![
         // The bridge routes loopback addresses; pods must not use that (CVE-2020-8558).
         format!(r#"iifname "{name}" ip daddr 127.0.0.0/8 drop"#),
@@ -106,7 +98,7 @@ pub fn base(bridge: &Bridge) -> String {
         ("arriving", "nat hook prerouting priority -100", jumps("ip daddr != 127.0.0.0/8 ")),
         ("local", "nat hook output priority -100", jumps("")),
         ("unserved", "filter hook output priority 0", unserved.clone()),
-        ("passing", "filter hook forward priority 0", [unserved, forward].concat()),
+        ("passing", "filter hook forward priority 0", [unserved, uninvited(bridge)].concat()),
         ("leaving", "nat hook postrouting priority 100", masquerade),
     ];
     let mut script = format!("add table ip {name}\nadd chain ip {name} host_ports\nadd chain ip {name} services\n");
@@ -115,6 +107,18 @@ pub fn base(bridge: &Bridge) -> String {
         script += &replace(name, chain, rules);
     }
     script
+}
+
+/// Drops new connections that no port of ours asked for: those to pods, and those from links that were not routed before.
+fn uninvited(bridge: &Bridge) -> Vec<String> {
+    let name = &bridge.name;
+    let from_links = bridge.unrouted_links.iter().flatten().map(|(link, is_bridge)| match is_bridge {
+        // The firewall also sees what a bridge merely switches, and must not drop that.
+        true => format!("iif {link} oif != {link}"),
+        false => format!("iif {link}"),
+    });
+    let paths = [format!(r#"oifname "{name}" iifname != "{name}""#)].into_iter().chain(from_links);
+    paths.map(|path| format!("{path} ct state != {{ established, related }} ct status & dnat == 0 drop")).collect()
 }
 
 /// Replaces one chain's rules.

@@ -8,7 +8,7 @@ use super::kinds::{Kind, Support};
 use super::manifest::{self, Document, Findings, Report};
 use super::object::{Json, Object, merge, new_uid, replacement, take};
 use super::services;
-use super::store::{Life, Objects};
+use super::store::{Entry, Life, Objects};
 use crate::ensure;
 use crate::error::Result;
 use crate::network::Ranges;
@@ -75,17 +75,8 @@ fn apply_one(
     let lasts = mode != Mode::Run || matches!(kind, Kind::PersistentVolumeClaim | Kind::Namespace);
     let entry = objects.entry(kind, wanted.namespace(), wanted.name()).cloned();
     let live = entry.as_ref().map(|entry| &entry.object);
-    let mut findings = Findings::default();
     if let Some(entry) = &entry {
-        findings.require(mode != Mode::Create, "", "already exists");
-        findings.require(lasts, "", "already exists; delete it, or run in another namespace with --namespace");
-        findings.require(!lasts || entry.life == Life::Durable, "", "belongs to a `hull run` that is under way");
-        let fresh = version.is_null() || version == "" || version == entry.object["metadata"]["resourceVersion"];
-        findings.require(
-            fresh,
-            "metadata.resourceVersion",
-            "conflict: the object has been modified; apply your changes to the latest version",
-        );
+        let findings = conflicts(entry, &version, mode, lasts);
         if !findings.is_clean() {
             return (None, findings);
         }
@@ -94,15 +85,7 @@ fn apply_one(
             return (Some(Outcome { object: entry.object.clone(), verb: "unchanged" }), findings);
         }
     }
-    let mut object = live.map_or(json!({}), |live| Value::clone(live));
-    // A strategy is replaced whole, or the old one's defaults would contradict a new type.
-    for field in
-        ["strategy", "updateStrategy"].into_iter().filter(|field| live.is_some() && wanted["spec"][field].is_set())
-    {
-        take(&mut object["spec"], field);
-    }
-    let last_applied = entry.as_ref().and_then(|entry| entry.applied.as_deref());
-    merge(&mut object, &replacement(last_applied.unwrap_or(&json!({})), &wanted));
+    let mut object = merged(entry.as_ref(), &wanted);
     let mut findings = admit(objects, kind, &mut object, live, ranges);
     if !findings.is_clean() {
         return (None, findings);
@@ -116,14 +99,47 @@ fn apply_one(
             if live.is_deleting() {
                 findings.warn("", "is being deleted; apply it again once it is gone");
             }
-            let object = objects.edit(live, |stored| *stored = object);
-            Outcome { verb: if object == *live { "unchanged" } else { "configured" }, object }
+            update(objects, live, object)
         }
     };
     if lasts {
         objects.set_applied(&outcome.object, wanted);
     }
     (Some(outcome), findings)
+}
+
+/// Why a document that names this `version` may not touch the object that exists.
+fn conflicts(entry: &Entry, version: &Value, mode: Mode, lasts: bool) -> Findings {
+    let mut findings = Findings::default();
+    findings.require(mode != Mode::Create, "", "already exists");
+    findings.require(lasts, "", "already exists; delete it, or run in another namespace with --namespace");
+    findings.require(!lasts || entry.life == Life::Durable, "", "belongs to a `hull run` that is under way");
+    let fresh = version.is_null() || version == "" || *version == entry.object["metadata"]["resourceVersion"];
+    findings.require(
+        fresh,
+        "metadata.resourceVersion",
+        "conflict: the object has been modified; apply your changes to the latest version",
+    );
+    findings
+}
+
+/// The stored object with all of `wanted`, and without what only the last applied document had.
+fn merged(entry: Option<&Entry>, wanted: &Value) -> Value {
+    let mut object = entry.map_or(json!({}), |entry| Value::clone(&entry.object));
+    // A strategy is replaced whole, or the old one's defaults would contradict a new type.
+    for field in ["strategy", "updateStrategy"] {
+        if entry.is_some() && wanted["spec"][field].is_set() {
+            take(&mut object["spec"], field);
+        }
+    }
+    let last_applied = entry.and_then(|entry| entry.applied.as_deref());
+    merge(&mut object, &replacement(last_applied.unwrap_or(&json!({})), wanted));
+    object
+}
+
+fn update(objects: &mut Objects, live: &Object, new: Value) -> Outcome {
+    let object = objects.edit(live, |stored| *stored = new);
+    Outcome { verb: if object == *live { "unchanged" } else { "configured" }, object }
 }
 
 /// Changes an object by a JSON merge patch. A `resourceVersion` in the patch must be the current one.
@@ -151,8 +167,7 @@ pub fn patch(objects: &mut Objects, live: &Object, patch: &Value) -> Result<Outc
     let mut report = Report::default();
     report.add(&Document::unfiled(kind, Value::clone(live)), admit(objects, kind, &mut object, Some(live), None));
     report.verdict()?;
-    let object = objects.edit(live, |stored| *stored = object);
-    Ok(Outcome { verb: if object == *live { "unchanged" } else { "configured" }, object })
+    Ok(update(objects, live, object))
 }
 
 /// Completes and checks the object that is to replace `live`.

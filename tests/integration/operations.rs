@@ -64,8 +64,9 @@ mod heavy {
     #[test]
     fn doctor_names_each_finding_and_its_remedy() {
         on_node(async |node| {
+            // The daemon finds nft whatever the PATH, so the doctor must too.
             let doctor = |arguments: &[&str]| {
-                let output = node.hull().arg("doctor").args(arguments).output().unwrap();
+                let output = node.hull().arg("doctor").args(arguments).env("PATH", "/bin").output().unwrap();
                 (output.status.success(), String::from_utf8(output.stdout).unwrap())
             };
             fs::write("/etc/crictl.yaml", "runtime-endpoint: unix:///run/hull/hull.sock").unwrap();

@@ -9,7 +9,7 @@ use super::targets::{Targets, query};
 use crate::cli::print::{self, Table};
 use crate::error::Result;
 use crate::proto::hull::control::v1 as api;
-use crate::standalone::columns::{self, age, or_none};
+use crate::standalone::columns::{age, or_none};
 use crate::standalone::kinds::Kind;
 use crate::standalone::object::{Json, container_statuses, take};
 use crate::standalone::selector::Selector;
@@ -78,6 +78,21 @@ fn pairs(map: &Value, separator: &str) -> String {
             .collect::<Vec<_>>()
             .join("\n"),
     )
+}
+
+fn port_line(port: &Value) -> String {
+    let host = port["hostPort"].as_i64().map(|host| format!(" (host port {host})")).unwrap_or_default();
+    format!("{}/{}{host}", port["containerPort"], port["protocol"].text())
+}
+
+fn variable_line(variable: &Value) -> String {
+    format!("{}: {}", variable["name"].text(), variable["value"].or(&variable["valueFrom"]).plain())
+}
+
+fn mount_line(mount: &Value) -> String {
+    let part = mount["subPath"].or(&mount["subPathExpr"]).as_str().map(|path| format!(",path={path:?}"));
+    let access = if mount["readOnly"].flag() { "ro" } else { "rw" };
+    format!("{} from {} ({access}{})", mount["mountPath"].text(), mount["name"].text(), part.unwrap_or_default())
 }
 
 impl Page {
@@ -223,41 +238,12 @@ impl Page {
                 }
             }
         }
-        let lines = |list: &str, line: &dyn Fn(&Value) -> String| {
+        let lines = |list: &str, line: fn(&Value) -> String| {
             or_none(container[list].items().iter().map(line).collect::<Vec<_>>().join("\n"))
         };
-        self.field(
-            depth,
-            "Ports",
-            &lines("ports", &|port| {
-                let host = port["hostPort"].as_i64().map(|host| format!(" (host port {host})")).unwrap_or_default();
-                format!("{}/{}{host}", port["containerPort"], port["protocol"].text())
-            }),
-        );
-        self.field(
-            depth,
-            "Environment",
-            &lines("env", &|variable| {
-                format!("{}: {}", variable["name"].text(), variable["value"].or(&variable["valueFrom"]).plain())
-            }),
-        );
-        self.field(
-            depth,
-            "Mounts",
-            &lines("volumeMounts", &|mount| {
-                let part = mount["subPath"]
-                    .or(&mount["subPathExpr"])
-                    .as_str()
-                    .map(|path| format!(",path={path:?}"))
-                    .unwrap_or_default();
-                format!(
-                    "{} from {} ({}{part})",
-                    mount["mountPath"].text(),
-                    mount["name"].text(),
-                    if mount["readOnly"].flag() { "ro" } else { "rw" }
-                )
-            }),
-        );
+        self.field(depth, "Ports", &lines("ports", port_line));
+        self.field(depth, "Environment", &lines("env", variable_line));
+        self.field(depth, "Mounts", &lines("volumeMounts", mount_line));
         self.rest(depth, &container["resources"], "");
         self.rest(
             depth,
@@ -286,7 +272,7 @@ impl Page {
                 .iter()
                 .filter_map(move |port| Some(format!("{}:{}", pod["status"]["podIP"].text(), target_port(port, pod)?)))
         });
-        self.field(0, "Endpoints", &columns::or_none(targets.collect::<Vec<_>>().join(",")));
+        self.field(0, "Endpoints", &or_none(targets.collect::<Vec<_>>().join(",")));
     }
 
     fn events(&mut self, events: &[Value]) {

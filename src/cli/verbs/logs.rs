@@ -1,4 +1,4 @@
-//! `hull logs`, and the prefixing of lines that `hull run` shares.
+//! `hull logs`.
 
 use std::time::Duration;
 
@@ -8,6 +8,7 @@ use futures_util::future::try_join_all;
 use jiff::Timestamp;
 
 use super::client::{Client, container_name, messages};
+use super::lines::Lines;
 use super::targets::{Namespace, query};
 use super::wait::duration;
 use crate::cli::print;
@@ -16,8 +17,6 @@ use crate::proto::hull::control::v1 as api;
 use crate::standalone::kinds::Kind;
 use crate::standalone::object::{Json, containers};
 
-/// A longer line is broken, so that output without line breaks takes no more memory than this.
-const LONGEST_LINE: usize = 1 << 20;
 const TAIL_WITH_SELECTOR: i64 = 10;
 
 #[derive(Args)]
@@ -59,32 +58,6 @@ pub struct Logs {
     /// Start each line with its pod and container
     #[arg(long)]
     prefix: bool,
-}
-
-/// Cuts one source's output into whole lines, so that it can be mixed with another's.
-#[derive(Default)]
-pub struct Lines(Vec<u8>);
-
-impl Lines {
-    /// The lines that `data` completes, each behind `prefix`.
-    pub fn feed(&mut self, prefix: &str, data: &[u8]) -> Vec<u8> {
-        let mut whole = Vec::new();
-        for piece in data.split_inclusive(|byte| *byte == b'\n') {
-            self.0.extend(piece);
-            if piece.ends_with(b"\n") || self.0.len() > LONGEST_LINE {
-                whole.extend(self.finish(prefix));
-            }
-        }
-        whole
-    }
-
-    /// Whatever is left, as a line.
-    pub fn finish(&mut self, prefix: &str) -> Vec<u8> {
-        match std::mem::take(&mut self.0) {
-            line if line.is_empty() => line,
-            line => [prefix.as_bytes(), line.strip_suffix(b"\n").unwrap_or(&line), b"\n"].concat(),
-        }
-    }
 }
 
 impl Logs {

@@ -10,6 +10,7 @@ mod format;
 mod get;
 mod input;
 mod jsonpath;
+mod lines;
 mod logs;
 mod port_forward;
 mod rollout;

@@ -83,45 +83,47 @@ impl Rollout {
         let objects = client.objects(workloads.targets.queries(&workloads.words)?).await?;
         ensure!(!objects.is_empty(), NotFound, "no matching resources found");
         for object in &objects {
-            let name = format::reference(object);
-            ensure!(
-                matches!(Kind::of(object), Kind::Deployment | Kind::StatefulSet | Kind::DaemonSet),
-                Invalid,
-                "{name} has no rollouts"
-            );
-            let is_paused = object["spec"]["paused"].flag();
-            let change = async |patch: Value, verb: &str| {
-                client.patch(object, json!({"spec": patch})).await?;
-                print::line(format_args!("{name} {verb}"))
-            };
-            match self {
-                Self::Status { watch, timeout, .. } => {
-                    within(timeout, "the condition", follow(client, object, watch)).await?
-                }
-                Self::History { revision, .. } => show_history(object, &history(client, object).await?, revision)?,
-                Self::Undo { .. } | Self::Restart(_) if is_paused => {
-                    bail!(Precondition, "{name} is paused: run `hull rollout resume` first")
-                }
-                Self::Undo { to_revision, .. } => {
-                    match undoing(object, &history(client, object).await?, to_revision)? {
-                        Some(template) => change(json!({"template": template}), "rolled back").await?,
-                        None => print::line(format_args!(
-                            "{name} skipped rollback (current template already matches revision {to_revision})"
-                        ))?,
-                    }
-                }
-                Self::Restart(_) => {
-                    let annotations = json!({"kubectl.kubernetes.io/restartedAt": format!("{:.3}", Timestamp::now())});
-                    change(json!({"template": {"metadata": {"annotations": annotations}}}), "restarted").await?;
-                }
-                _ if object["kind"] != "Deployment" => bail!(Invalid, "{name}: only a Deployment can be paused"),
-                Self::Pause(_) if is_paused => bail!(Precondition, "{name} is already paused"),
-                Self::Resume(_) if !is_paused => bail!(Precondition, "{name} is not paused"),
-                Self::Pause(_) => change(json!({"paused": true}), "paused").await?,
-                Self::Resume(_) => change(json!({"paused": null}), "resumed").await?,
-            }
+            self.run_on(client, object).await?;
         }
         Ok(())
+    }
+
+    async fn run_on(&self, client: &Client, object: &Value) -> Result<()> {
+        let name = format::reference(object);
+        ensure!(
+            matches!(Kind::of(object), Kind::Deployment | Kind::StatefulSet | Kind::DaemonSet),
+            Invalid,
+            "{name} has no rollouts"
+        );
+        let is_paused = object["spec"]["paused"].flag();
+        let change = async |patch: Value, verb: &str| {
+            client.patch(object, json!({"spec": patch})).await?;
+            print::line(format_args!("{name} {verb}"))
+        };
+        match *self {
+            Self::Status { watch, timeout, .. } => {
+                within(timeout, "the condition", follow(client, object, watch)).await
+            }
+            Self::History { revision, .. } => show_history(object, &history(client, object).await?, revision),
+            Self::Undo { .. } | Self::Restart(_) if is_paused => {
+                bail!(Precondition, "{name} is paused: run `hull rollout resume` first")
+            }
+            Self::Undo { to_revision, .. } => match undoing(object, &history(client, object).await?, to_revision)? {
+                Some(template) => change(json!({"template": template}), "rolled back").await,
+                None => print::line(format_args!(
+                    "{name} skipped rollback (current template already matches revision {to_revision})"
+                )),
+            },
+            Self::Restart(_) => {
+                let annotations = json!({"kubectl.kubernetes.io/restartedAt": format!("{:.3}", Timestamp::now())});
+                change(json!({"template": {"metadata": {"annotations": annotations}}}), "restarted").await
+            }
+            _ if object["kind"] != "Deployment" => bail!(Invalid, "{name}: only a Deployment can be paused"),
+            Self::Pause(_) if is_paused => bail!(Precondition, "{name} is already paused"),
+            Self::Resume(_) if !is_paused => bail!(Precondition, "{name} is not paused"),
+            Self::Pause(_) => change(json!({"paused": true}), "paused").await,
+            Self::Resume(_) => change(json!({"paused": null}), "resumed").await,
+        }
     }
 }
 

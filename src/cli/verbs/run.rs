@@ -13,7 +13,7 @@ use tokio_stream::wrappers::UnboundedReceiverStream;
 
 use super::client::{control, messages};
 use super::input::Files;
-use super::logs::Lines;
+use super::lines::Lines;
 use super::targets::Namespace;
 use crate::cli::connect;
 use crate::cli::print;

@@ -84,22 +84,9 @@ async fn run(standalone: Arc<Standalone>, client: Client, mut inputs: Streaming<
     documents.splice(..0, missing.map(|namespace| Document::unfiled(Kind::Namespace, namespace)));
     let (_, changes) = standalone.store.watch(&[Kind::WORKLOADS, &[Kind::Event]].concat(), |_| ());
     let (roots, warnings) = objects::store(&standalone, documents, report, Mode::Run, false).await?;
-    for warning in warnings {
-        client.send(Report::Notice(format!("Warning: {warning}"))).await;
-    }
-    for service in roots
-        .iter()
-        .map(|root| &root.object)
-        .filter(|object| object["kind"] == "Service" && object["spec"]["ports"].is_set())
-    {
-        let address = service["spec"]["clusterIP"].text();
-        client
-            .send(Report::Notice(format!(
-                "service/{} at {address}, {}",
-                service.name(),
-                columns::service_ports(service)
-            )))
-            .await;
+    let warnings = warnings.into_iter().map(|warning| format!("Warning: {warning}"));
+    for notice in warnings.chain(roots.iter().filter_map(|root| whereabouts(&root.object))).collect::<Vec<_>>() {
+        client.send(Report::Notice(notice)).await;
     }
     let pending =
         roots.iter().filter(|root| is_workload(&root.object)).map(|root| root.object.uid().to_owned()).collect();
@@ -109,10 +96,14 @@ async fn run(standalone: Arc<Standalone>, client: Client, mut inputs: Streaming<
     let outcome = run.attend(changes, inputs).await;
     run.clear_up().await;
     outcome?;
-    let mut codes = run.roots.iter().filter_map(|root| run.exit_codes.get(root.object.uid())).copied().peekable();
-    let fallback = if codes.peek().is_none() && run.interruptions > 0 { INTERRUPTED } else { 0 };
-    let code = codes.find(|code| *code != 0).unwrap_or(fallback);
-    run.failure.map_or(Ok(code), Err)
+    run.verdict()
+}
+
+/// Where a Service can be reached.
+fn whereabouts(object: &Value) -> Option<String> {
+    let address = object["spec"]["clusterIP"].text();
+    (object["kind"] == "Service" && object["spec"]["ports"].is_set())
+        .then(|| format!("service/{} at {address}, {}", object.name(), columns::service_ports(object)))
 }
 
 fn is_workload(object: &Value) -> bool {
@@ -156,6 +147,14 @@ impl Run {
         Ok(())
     }
 
+    /// The exit code: the first that is not 0, in the order of the files.
+    fn verdict(self) -> Result<i32> {
+        let mut codes = self.roots.iter().filter_map(|root| self.exit_codes.get(root.object.uid())).copied().peekable();
+        let fallback = if codes.peek().is_none() && self.interruptions > 0 { INTERRUPTED } else { 0 };
+        let code = codes.find(|code| *code != 0).unwrap_or(fallback);
+        self.failure.map_or(Ok(code), Err)
+    }
+
     fn delete_roots(&self, wanted: impl Fn(&Value) -> bool) {
         self.standalone.store.change(|objects| {
             for root in self.roots.iter().map(|root| &root.object).filter(|root| wanted(root)) {
@@ -194,9 +193,13 @@ impl Run {
             let code = self.exit_codes.entry(object.uid().into()).or_default();
             *code = if object.has_condition("Complete") { 0 } else { (*code).max(1) };
         }
-        if kind != Kind::Pod {
-            return;
+        if kind == Kind::Pod {
+            self.observe_pod(object, is_gone).await;
         }
+    }
+
+    /// Follows a pod of the run from when it appears, and takes its exit code when it ends.
+    async fn observe_pod(&mut self, object: Object, is_gone: bool) {
         let root = self.standalone.store.read(|objects| self.root_of(objects, &object));
         if root.is_some()
             && !self.pods.contains_key(object.uid())

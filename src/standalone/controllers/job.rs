@@ -55,16 +55,9 @@ struct Tally {
 pub fn reconcile(pass: &mut Pass, job: &Object) {
     let (spec, before, pods) = (&job["spec"], &job["status"], pass.claim(job, Kind::Pod));
     if job.is_finished() {
-        pods.iter().filter(|pod| is_uncounted(pod)).for_each(|pod| stop_tracking(pass.objects, pod));
-        let ended =
-            job.condition("Complete").or(job.condition("Failed"))["lastTransitionTime"].time().unwrap_or_default();
-        if spec["ttlSecondsAfterFinished"].as_i64().is_some_and(|seconds| pass.reached(after(ended, seconds))) {
-            pass.objects.remove(job);
-        }
-        return;
+        return retire(pass, job, &pods);
     }
-    let suspended = spec["suspend"].flag();
-    let started = if suspended { Value::Null } else { before["startTime"].or(&now()).clone() };
+    let started = if spec["suspend"].flag() { Value::Null } else { before["startTime"].or(&now()).clone() };
     let mut tally = count_endings(pass, job, &pods);
     let live: Vec<Object> = pods.iter().filter(|pod| is_live(pod)).cloned().collect();
     let stopping = pods.iter().filter(|pod| pod.is_deleting() && !pod.is_finished()).count() as i64;
@@ -73,12 +66,7 @@ pub fn reconcile(pass: &mut Pass, job: &Object) {
         spec["completions"].as_i64().map_or(tally.succeeded > 0 && live.is_empty(), |wanted| tally.succeeded >= wanted);
 
     let at_rest = live.is_empty() && stopping == 0;
-    let mut conditions = Vec::new();
-    if suspended || job.condition("Suspended").is_set() {
-        let (reason, message) =
-            if suspended { ("JobSuspended", "Job suspended") } else { ("JobResumed", "Job resumed") };
-        conditions.push(condition(job, "Suspended", suspended, reason, message));
-    }
+    let mut conditions = Vec::from_iter(suspension(job));
     let success = ("CompletionsReached".to_owned(), "Reached expected number of succeeded pods".to_owned());
     let verdict = match &tally.failure {
         Some(failure) => Some((["FailureTarget", "Failed"], failure)),
@@ -109,6 +97,25 @@ pub fn reconcile(pass: &mut Pass, job: &Object) {
         "conditions": conditions,
     });
     pass.objects.set_status(job, compact(status));
+}
+
+/// Lets go of a finished Job's pods, and removes the Job once its time to live is up.
+fn retire(pass: &mut Pass, job: &Object, pods: &[Object]) {
+    pods.iter().filter(|pod| is_uncounted(pod)).for_each(|pod| stop_tracking(pass.objects, pod));
+    let ended = job.condition("Complete").or(job.condition("Failed"))["lastTransitionTime"].time().unwrap_or_default();
+    if job["spec"]["ttlSecondsAfterFinished"].as_i64().is_some_and(|seconds| pass.reached(after(ended, seconds))) {
+        pass.objects.remove(job);
+    }
+}
+
+/// The Suspended condition, which only a Job that is or was suspended has.
+fn suspension(job: &Value) -> Option<Value> {
+    match job["spec"]["suspend"].flag() {
+        true => Some(condition(job, "Suspended", true, "JobSuspended", "Job suspended")),
+        false => {
+            job.condition("Suspended").is_set().then(|| condition(job, "Suspended", false, "JobResumed", "Job resumed"))
+        }
+    }
 }
 
 fn index_of(pod: &Value) -> Option<i64> {

@@ -1,23 +1,22 @@
 //! The pods' name server: Services by name, and everything else from the host's resolvers.
 
+mod zone;
+
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
 use hickory_proto::op::{Message, MessageType, OpCode, Query, ResponseCode};
-use hickory_proto::rr::rdata::{A, CNAME, PTR, SRV};
+use hickory_proto::rr::rdata::CNAME;
 use hickory_proto::rr::{Name, RData, Record, RecordType};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
-use super::kinds::Kind;
 use super::node::{self, CLUSTER_DOMAIN};
-use super::object::{Json, Object};
-use super::services::{cluster_address, endpoints, target_port};
-use super::store::{Objects, Store};
+use super::store::Store;
 use crate::error::{Context, Result};
 use crate::network::Ranges;
 
@@ -141,8 +140,8 @@ impl Server {
                 return ResponseCode::NoError;
             }
             let found = self.store.read(|objects| match self.reversed(&name) {
-                Some(address) => pointers(objects, address),
-                None => records(objects, &lower(&name)),
+                Some(address) => zone::pointers(objects, address),
+                None => zone::records(objects, &lower(&name)),
             });
             let Some(found) = found else { return ResponseCode::NXDomain };
             let wanted =
@@ -159,75 +158,6 @@ impl Server {
 
 fn lower(name: &Name) -> String {
     name.to_ascii().to_lowercase()
-}
-
-fn service_name(prefix: &str, service: &Object) -> Option<Name> {
-    Name::from_ascii(format!("{prefix}{}.{}.svc.{CLUSTER_DOMAIN}.", service.name(), service.namespace())).ok()
-}
-
-/// An endpoint's own name under its Service.
-fn host_label(service: &Object, (pod, address): &(Object, Ipv4Addr)) -> String {
-    let named = pod["spec"]["hostname"].as_str().filter(|_| pod["spec"]["subdomain"] == service.name());
-    named.map_or_else(|| address.to_string().replace('.', "-"), str::to_owned)
-}
-
-/// Every record of a name under the cluster's domain; `None` if there is no such name.
-fn records(objects: &Objects, name: &str) -> Option<Vec<RData>> {
-    let labels: Vec<&str> = name.strip_suffix(&format!(".{CLUSTER_DOMAIN}."))?.split('.').collect();
-    let (prefix, service) = match labels[..] {
-        [dashed, _, "pod"] => return Some(vec![RData::A(A(dashed.replace('-', ".").parse().ok()?))]),
-        [ref prefix @ .., service, namespace, "svc"] => (prefix, objects.get(Kind::Service, namespace, service)?),
-        _ => return None,
-    };
-    let (spec, own_address, endpoints) = (&service["spec"], cluster_address(&service), endpoints(objects, &service));
-    let services = |wanted: &dyn Fn(&serde_json::Value) -> bool| -> Vec<RData> {
-        let record =
-            |prefix: &str, port: u16| Some(RData::SRV(SRV::new(0, 100, port, service_name(prefix, &service)?)));
-        let ports = spec["ports"].items().iter().filter(|port| wanted(port));
-        match own_address {
-            Some(_) => ports.filter_map(|port| record("", port["port"].int() as u16)).collect(),
-            None => (ports.flat_map(|port| endpoints.iter().map(move |endpoint| (port, endpoint))))
-                .filter_map(|(port, endpoint)| {
-                    record(&format!("{}.", host_label(&service, endpoint)), target_port(port, &endpoint.0)?)
-                })
-                .collect(),
-        }
-    };
-    let found: Vec<RData> = match prefix {
-        [] if spec["type"] == "ExternalName" => {
-            vec![RData::CNAME(CNAME(
-                Name::from_ascii(format!("{}.", spec["externalName"].text().trim_end_matches('.'))).ok()?,
-            ))]
-        }
-        [] => {
-            let addresses =
-                own_address.map_or_else(|| endpoints.iter().map(|endpoint| endpoint.1).collect(), |own| vec![own]);
-            addresses.into_iter().map(|address| RData::A(A(address))).chain(services(&|_| true)).collect()
-        }
-        [host] => endpoints
-            .iter()
-            .filter(|endpoint| host_label(&service, endpoint) == *host)
-            .map(|endpoint| RData::A(A(endpoint.1)))
-            .collect(),
-        [name, protocol] => services(&|port| {
-            *name == format!("_{}", port["name"].text())
-                && protocol.eq_ignore_ascii_case(&format!("_{}", port["protocol"].text()))
-        }),
-        _ => Vec::new(),
-    };
-    (!found.is_empty()).then_some(found)
-}
-
-fn pointers(objects: &Objects, address: Ipv4Addr) -> Option<Vec<RData>> {
-    let name =
-        objects.list(Kind::Service, None).iter().find_map(|service| match cluster_address(service) == Some(address) {
-            true => service_name("", service),
-            false => {
-                let endpoint = endpoints(objects, service).into_iter().find(|endpoint| endpoint.1 == address)?;
-                service_name(&format!("{}.", host_label(service, &endpoint)), service)
-            }
-        });
-    Some(vec![RData::PTR(PTR(name?))])
 }
 
 /// Passes a request, unchanged, to each of the host's resolvers until one answers.

@@ -25,6 +25,16 @@ use crate::{bail, ensure};
 /// The most that one command reads, over all its files.
 pub const MAX_INPUT: usize = 8 << 20;
 const MAX_REPORTED: usize = 50;
+/// Metadata that a manifest may hold because it was printed from a cluster.
+const SET_BY_SERVER: [&str; 7] = [
+    "uid",
+    "creationTimestamp",
+    "deletionTimestamp",
+    "deletionGracePeriodSeconds",
+    "generation",
+    "managedFields",
+    "selfLink",
+];
 
 /// Whether a folder's entry is read as a manifest.
 pub fn has_manifest_extension(path: &std::path::Path) -> bool {
@@ -194,15 +204,7 @@ fn identify(object: &mut Value, namespace: Option<&str>) -> Result<Kind, (&'stat
         (own, _) => object["metadata"]["namespace"] = own,
     }
     take(object, "status");
-    for field in [
-        "uid",
-        "creationTimestamp",
-        "deletionTimestamp",
-        "deletionGracePeriodSeconds",
-        "generation",
-        "managedFields",
-        "selfLink",
-    ] {
+    for field in SET_BY_SERVER {
         take(&mut object["metadata"], field);
     }
     if kind == Kind::Secret {

@@ -22,6 +22,13 @@ pub fn check(pod: &Value, path: &str, findings: &mut Findings) {
     require(spec["dnsPolicy"] != "None" || servers > 0, "dnsConfig.nameservers", "required when dnsPolicy is None");
     require(servers <= 3, "dnsConfig.nameservers", "at most 3 are allowed");
     check_profiles(&spec["securityContext"], &format!("{path}.securityContext"), findings);
+    check_budget(spec, &path, findings);
+    check_containers(spec, &path, findings);
+    check_downward_volumes(spec, &path, findings);
+    check_annotations(pod, &path, findings);
+}
+
+fn check_budget(spec: &Value, path: &str, findings: &mut Findings) {
     check_amounts(&spec["resources"], &format!("{path}.resources"), findings);
     for resource in ["cpu", "memory"] {
         let needed = resources::containers_total(spec, "requests", resource);
@@ -34,6 +41,21 @@ pub fn check(pod: &Value, path: &str, findings: &mut Findings) {
             );
         }
     }
+}
+
+/// Some annotations once chose a security profile. Ignoring one would run the pod without it.
+fn check_annotations(pod: &Value, path: &str, findings: &mut Findings) {
+    for key in pod["metadata"]["annotations"].entries().keys() {
+        let confines = key.starts_with("container.apparmor.security.beta.kubernetes.io/");
+        let place = format!("{}metadata.annotations.{key}", path.trim_end_matches("spec"));
+        findings.require(!confines, &place, "not supported: use securityContext.appArmorProfile");
+        if key.contains("seccomp.security.alpha.kubernetes.io/") {
+            findings.warn(place, "has no effect, as in Kubernetes: use securityContext.seccompProfile");
+        }
+    }
+}
+
+fn check_containers(spec: &Value, path: &str, findings: &mut Findings) {
     let (mut names, mut host_ports) = (HashSet::new(), HashSet::new());
     for list in ["initContainers", "containers"] {
         for (index, container) in spec[list].items().iter().enumerate() {
@@ -59,20 +81,37 @@ pub fn check(pod: &Value, path: &str, findings: &mut Findings) {
             }
         }
     }
-    check_downward_volumes(spec, &path, findings);
-    // These annotations once chose a security profile. Ignoring one would run the pod without it.
-    for key in pod["metadata"]["annotations"].entries().keys() {
-        let confines = key.starts_with("container.apparmor.security.beta.kubernetes.io/");
-        let place = format!("{}metadata.annotations.{key}", path.trim_end_matches("spec"));
-        findings.require(!confines, &place, "not supported: use securityContext.appArmorProfile");
-        if key.contains("seccomp.security.alpha.kubernetes.io/") {
-            findings.warn(place, "has no effect, as in Kubernetes: use securityContext.seccompProfile");
-        }
-    }
 }
 
 fn check_container(container: &Value, is_init: bool, spec: &Value, path: &str, findings: &mut Findings) {
     let mut require = |holds: bool, field: &str, rule: &str| findings.require(holds, format!("{path}.{field}"), rule);
+    check_life(container, is_init, spec, &mut require);
+    let security = &container["securityContext"];
+    let privileged = security["privileged"].flag();
+    let contradicts = privileged && security["allowPrivilegeEscalation"] == false;
+    require(!contradicts, "securityContext.allowPrivilegeEscalation", "cannot be false for a privileged container");
+    require(security["procMount"] != "Unmasked", "securityContext.procMount", "Unmasked needs a user namespace");
+    for (index, variable) in container["env"].items().iter().enumerate() {
+        let (source, place) = (&variable["valueFrom"], format!("env[{index}].valueFrom"));
+        require(source.is_null() || variable["value"].is_null(), &place, "cannot go with value");
+        let whole_map = matches!(source["fieldRef"]["fieldPath"].text(), "metadata.labels" | "metadata.annotations");
+        require(!whole_map, &place, "a variable takes one key, as in metadata.labels['app']");
+    }
+    for (index, mount) in container["volumeMounts"].items().iter().enumerate() {
+        check_mount(mount, privileged, spec, |holds, field, rule| {
+            require(holds, &format!("volumeMounts[{index}].{field}"), rule)
+        });
+    }
+    for resource in ["cpu", "memory"] {
+        let [own, pod] = [container, spec].map(|holder| resources::amount(&holder["resources"]["limits"], resource));
+        require(pod.is_none() || own <= pod, &format!("resources.limits.{resource}"), "exceeds the pod's limit");
+    }
+    check_profiles(security, &format!("{path}.securityContext"), findings);
+    check_amounts(&container["resources"], &format!("{path}.resources"), findings);
+}
+
+/// Restarts, probes and hooks.
+fn check_life(container: &Value, is_init: bool, spec: &Value, mut require: impl FnMut(bool, &str, &str)) {
     let is_sidecar = is_init && container["restartPolicy"] == "Always";
     let misplaced = "belongs in the pod's spec; only an init container takes its own, and only Always";
     require(is_sidecar || container["restartPolicy"].is_null(), "restartPolicy", misplaced);
@@ -93,48 +132,30 @@ fn check_container(container: &Value, is_init: bool, spec: &Value, path: &str, f
             container["lifecycle"][hook]["sleep"]["seconds"].int() <= spec["terminationGracePeriodSeconds"].int();
         require(fits, &format!("lifecycle.{hook}.sleep.seconds"), "must not exceed terminationGracePeriodSeconds");
     }
-    let security = &container["securityContext"];
-    let privileged = security["privileged"].flag();
-    let contradicts = privileged && security["allowPrivilegeEscalation"] == false;
-    require(!contradicts, "securityContext.allowPrivilegeEscalation", "cannot be false for a privileged container");
-    require(security["procMount"] != "Unmasked", "securityContext.procMount", "Unmasked needs a user namespace");
-    for (index, variable) in container["env"].items().iter().enumerate() {
-        let (source, place) = (&variable["valueFrom"], format!("env[{index}].valueFrom"));
-        require(source.is_null() || variable["value"].is_null(), &place, "cannot go with value");
-        let whole_map = matches!(source["fieldRef"]["fieldPath"].text(), "metadata.labels" | "metadata.annotations");
-        require(!whole_map, &place, "a variable takes one key, as in metadata.labels['app']");
-    }
-    for (index, mount) in container["volumeMounts"].items().iter().enumerate() {
-        let mut require =
-            |holds: bool, field: &str, rule: &str| require(holds, &format!("volumeMounts[{index}].{field}"), rule);
-        let name = mount["name"].text();
-        require(spec["volumes"].find("name", name).is_set(), "name", &format!("the pod has no volume named {name:?}"));
-        require(mount["subPath"].is_null() || mount["subPathExpr"].is_null(), "subPathExpr", "cannot go with subPath");
-        require(
-            privileged || mount["mountPropagation"] != "Bidirectional",
-            "mountPropagation",
-            "Bidirectional needs privileged",
-        );
-        let whole = mount["subPath"].or(&mount["subPathExpr"]).is_null();
-        require(
-            whole || mount["mountPropagation"] != "Bidirectional",
-            "mountPropagation",
-            "Bidirectional cannot go with a subPath",
-        );
-        let private = matches!(mount["mountPropagation"].text(), "" | "None");
-        let recursive = !matches!(mount["recursiveReadOnly"].text(), "" | "Disabled");
-        require(
-            !recursive || (mount["readOnly"].flag() && private),
-            "recursiveReadOnly",
-            "needs readOnly and no propagation",
-        );
-    }
-    for resource in ["cpu", "memory"] {
-        let [own, pod] = [container, spec].map(|holder| resources::amount(&holder["resources"]["limits"], resource));
-        require(pod.is_none() || own <= pod, &format!("resources.limits.{resource}"), "exceeds the pod's limit");
-    }
-    check_profiles(security, &format!("{path}.securityContext"), findings);
-    check_amounts(&container["resources"], &format!("{path}.resources"), findings);
+}
+
+fn check_mount(mount: &Value, privileged: bool, spec: &Value, mut require: impl FnMut(bool, &str, &str)) {
+    let name = mount["name"].text();
+    require(spec["volumes"].find("name", name).is_set(), "name", &format!("the pod has no volume named {name:?}"));
+    require(mount["subPath"].is_null() || mount["subPathExpr"].is_null(), "subPathExpr", "cannot go with subPath");
+    require(
+        privileged || mount["mountPropagation"] != "Bidirectional",
+        "mountPropagation",
+        "Bidirectional needs privileged",
+    );
+    let whole = mount["subPath"].or(&mount["subPathExpr"]).is_null();
+    require(
+        whole || mount["mountPropagation"] != "Bidirectional",
+        "mountPropagation",
+        "Bidirectional cannot go with a subPath",
+    );
+    let private = matches!(mount["mountPropagation"].text(), "" | "None");
+    let recursive = !matches!(mount["recursiveReadOnly"].text(), "" | "Disabled");
+    require(
+        !recursive || (mount["readOnly"].flag() && private),
+        "recursiveReadOnly",
+        "needs readOnly and no propagation",
+    );
 }
 
 fn check_profiles(security: &Value, path: &str, findings: &mut Findings) {

@@ -21,6 +21,7 @@ mod security;
 mod setup;
 mod state;
 mod supervise;
+mod upkeep;
 mod volumes;
 
 use std::collections::BTreeMap;

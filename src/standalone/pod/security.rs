@@ -56,13 +56,7 @@ pub fn of_container(
     let image_user = image_user.split(':').next().filter(|user| !user.is_empty()).unwrap_or("0");
     let user = setting("runAsUser").as_i64().or(image_user.parse().ok());
     if setting("runAsNonRoot").flag() {
-        let Some(user) = user else {
-            bail!(
-                Invalid,
-                "container has runAsNonRoot and image has non-numeric user ({image_user}), cannot verify user is non-root"
-            )
-        };
-        ensure!(user != 0, Invalid, "container has runAsNonRoot and would run as root");
+        ensure_not_root(user, image_user)?;
     }
     let capabilities = |field: &str| {
         own["capabilities"][field]
@@ -95,4 +89,15 @@ pub fn of_container(
         apparmor: profile(setting("appArmorProfile"), str::to_owned),
         ..Default::default()
     })
+}
+
+fn ensure_not_root(user: Option<i64>, image_user: &str) -> Result<()> {
+    let Some(user) = user else {
+        bail!(
+            Invalid,
+            "container has runAsNonRoot and image has non-numeric user ({image_user}), cannot verify user is non-root"
+        )
+    };
+    ensure!(user != 0, Invalid, "container has runAsNonRoot and would run as root");
+    Ok(())
 }

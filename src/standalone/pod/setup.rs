@@ -1,28 +1,24 @@
-//! What comes before a pod's containers: a place, volumes and a sandbox. And their upkeep.
+//! What comes before a pod's containers: a place, volumes and a sandbox.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use jiff::Timestamp;
 use serde_json::{Value, json};
+use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use super::container::NAME_LABEL;
-use super::folder::{self, Folder};
+use super::folder;
 use super::state::{self, Role};
 use super::volumes::{self, Volume};
-use super::{Backoff, Worker, placement, resources, sandbox};
+use super::{Backoff, Worker, placement, sandbox};
 use crate::error::Result;
-use crate::linux::files;
 use crate::proto::v1::ContainerState;
 use crate::runtime::{Owner, Sandbox};
 use crate::standalone::node;
-use crate::standalone::object::{Json, now};
+use crate::standalone::object::{Json, Object, now};
 use crate::task::blocking;
 
-/// A log is rotated at this size, and one rotated file is kept.
-const MAX_LOG: u64 = 10 << 20;
-const UPKEEP_MILLISECONDS: i64 = 10_000;
 const RETRY: Duration = Duration::from_secs(2);
 
 impl Worker {
@@ -112,10 +108,7 @@ impl Worker {
     }
 
     /// Keeps mounted files in step with their objects. If one goes missing, the files stay as they are.
-    pub(super) async fn refresh_volumes(
-        &self,
-        mut inputs: tokio::sync::watch::Receiver<crate::standalone::object::Object>,
-    ) {
+    pub(super) async fn refresh_volumes(&self, mut inputs: watch::Receiver<Object>) {
         while inputs.changed().await.is_ok() {
             if let Err(cause) = self.realise_volumes(Volume::is_live).await {
                 self.warn("FailedVolumeUpdate", cause);
@@ -180,6 +173,12 @@ impl Worker {
                 sandbox
             }
         };
+        self.take_address(&pod, &sandbox).await?;
+        Ok(sandbox)
+    }
+
+    /// Puts the sandbox's address into the pod's status and its `/etc/hosts`.
+    async fn take_address(&self, pod: &Value, sandbox: &Sandbox) -> Result<()> {
         let host_address = node::address().to_string();
         let address = sandbox
             .status()
@@ -188,53 +187,11 @@ impl Worker {
             .filter(|ip| !ip.is_empty())
             .unwrap_or(host_address.clone());
         if self.state.borrow().facts["podIP"] != address || !self.folder.etc("hosts").exists() {
-            let (path, hosts) = (self.folder.etc("hosts"), sandbox::hosts_file(&pod, &address));
+            let (path, hosts) = (self.folder.etc("hosts"), sandbox::hosts_file(pod, &address));
             blocking(move || folder::write(&path, hosts.as_bytes(), 0o644)).await?;
         }
         self.state
             .send_modify(|state| (state.facts["hostIP"], state.facts["podIP"]) = (host_address.into(), address.into()));
-        Ok(sandbox)
-    }
-
-    /// Rotates logs and measures emptyDirs. Returns, with a message, only if one has outgrown its limit.
-    pub(super) async fn upkeep(&self) -> String {
-        loop {
-            // All pods wake at the same moments, which costs an idle machine less.
-            let wait = UPKEEP_MILLISECONDS - Timestamp::now().as_millisecond().rem_euclid(UPKEEP_MILLISECONDS);
-            sleep(Duration::from_millis(wait as u64)).await;
-            if let Err(cause) = self.rotate_logs().await {
-                self.warn("FailedLogRotation", cause);
-            }
-            for volume in
-                self.pod()["spec"]["volumes"].items().iter().filter(|volume| volume["emptyDir"]["medium"].is_null())
-            {
-                let Some(limit) = resources::amount(&volume["emptyDir"], "sizeLimit").filter(|limit| *limit > 0) else {
-                    continue;
-                };
-                let path = self.folder.volume(volume["name"].text());
-                if blocking(move || Ok(files::usage(&path).bytes)).await.is_ok_and(|used| used > limit as u64) {
-                    return format!(
-                        "Usage of EmptyDir volume {} exceeds the limit {}. ",
-                        volume["name"], volume["emptyDir"]["sizeLimit"]
-                    );
-                }
-            }
-        }
-    }
-
-    async fn rotate_logs(&self) -> Result<()> {
-        let running = |slot: &state::Slot| {
-            Some((self.folder.log(&slot.name, slot.attempt?), slot.container.clone().filter(|_| slot.is_running())?))
-        };
-        let logs: Vec<_> = self.state.borrow().slots.iter().filter_map(running).collect();
-        for (log, container) in logs {
-            if log.metadata().is_ok_and(|metadata| metadata.len() >= MAX_LOG) {
-                tokio::fs::rename(&log, Folder::older(&log)).await?;
-                if container.reopen_log().await.is_err() {
-                    tokio::fs::rename(Folder::older(&log), &log).await?;
-                }
-            }
-        }
         Ok(())
     }
 }

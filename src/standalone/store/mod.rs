@@ -13,8 +13,7 @@ use tokio::sync::{mpsc, watch};
 use tracing::warn;
 
 use self::journal::{Journal, Record};
-use self::objects::Entry;
-pub use self::objects::{Life, Objects};
+pub use self::objects::{Entry, Life, Objects};
 use super::kinds::Kind;
 use super::object::{Json, Object, take};
 use crate::error::{Context, Result};
