@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use crate::linux::cgroup::layout;
 use crate::proto::v1;
 use crate::standalone::node;
 use crate::standalone::object::{Json, containers};
@@ -96,9 +97,7 @@ pub fn of_container(spec: &Value, container: &Value) -> v1::LinuxContainerResour
     };
     let [cpu, memory] = ["cpu", "memory"].map(|resource| container_limit(spec, container, resource));
     // As under a kubelet, running out of memory ends the whole container where the kernel can do that.
-    let unified = std::path::Path::new("/sys/fs/cgroup/cgroup.controllers")
-        .exists()
-        .then(|| ("memory.oom.group".into(), "1".into()));
+    let unified = layout().is_v2().then(|| ("memory.oom.group".into(), "1".into()));
     v1::LinuxContainerResources {
         oom_score_adj,
         unified: unified.into_iter().collect(),
