@@ -82,7 +82,7 @@ impl FromStr for Quantity {
             None if tens < 0 => scaled.signum(),
             power => power.and_then(|power| scaled.checked_mul(power)).ok_or_else(too_large)?,
         };
-        ensure!(nanos / NANOS <= i64::MAX.into(), Invalid, "{}", too_large());
+        ensure!(nanos <= i128::from(i64::MAX) * NANOS, Invalid, "{}", too_large());
         Ok(Self { nanos: if text.starts_with('-') { -nanos } else { nanos }, notation })
     }
 }
@@ -148,7 +148,7 @@ mod tests {
 
     #[test]
     fn refuses_other_suffixes() {
-        for text in ["1gi", "1GB", "1K", "", "Mi", "1.2.3", "1e99", "1 Mi"] {
+        for text in ["1gi", "1GB", "1K", "", "Mi", "1.2.3", "1e99", "9223372036854775807.9999", "1 Mi"] {
             assert!(text.parse::<Quantity>().is_err(), "{text}");
         }
     }

@@ -3,6 +3,7 @@
 mod describe;
 pub mod image_control;
 pub mod images;
+mod lists;
 mod metrics;
 mod service;
 mod view;

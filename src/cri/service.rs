@@ -6,16 +6,20 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::stream::{self, BoxStream, StreamExt};
 use tokio_stream::wrappers::BroadcastStream;
+use tonic::service::Routes;
 use tonic::{Request, Response, Status};
 
 use super::view::{Socket, View, if_found};
-use super::{describe, metrics};
+use super::{describe, lists, metrics};
 use crate::error::Result;
 use crate::proto::Answer;
+use crate::proto::v1::runtime_service_server::RuntimeServiceServer;
 use crate::proto::v1::{self, Empty};
 use crate::runtime::{CgroupDriver, Runtime, Streams};
 use crate::{streaming, task};
 
+/// The largest request, as large as the largest answer that a kubelet accepts.
+const MAX_REQUEST: usize = 16 << 20;
 /// Items in one message of a streamed list.
 const BATCH: usize = 100;
 
@@ -41,8 +45,12 @@ pub struct RuntimeService {
 }
 
 impl RuntimeService {
-    pub fn new(runtime: Arc<Runtime>, streams: Arc<streaming::Server>, socket: Socket) -> Self {
-        Self { view: View { runtime, socket }, streams }
+    pub fn routes(runtime: Arc<Runtime>, streams: Arc<streaming::Server>, socket: Socket) -> Routes {
+        let view = View { runtime, socket };
+        let server = RuntimeServiceServer::new(Self { view: view.clone(), streams });
+        let mut routes = Routes::new(server.max_decoding_message_size(MAX_REQUEST));
+        lists::add(&mut routes, &view);
+        routes
     }
 
     fn runtime(&self) -> &Arc<Runtime> {

@@ -17,7 +17,6 @@ use std::time::Duration;
 pub use config::Config;
 pub use reset::reset;
 use tokio::signal::unix::{SignalKind, signal};
-use tonic::service::Routes;
 
 use crate::cri::image_control::ImageControl;
 use crate::cri::images::{ImageIds, ImageService};
@@ -27,13 +26,9 @@ use crate::linux::files;
 use crate::network::Network;
 use crate::proto::hull::images::v1::images_server::ImagesServer;
 use crate::proto::v1::image_service_server::ImageServiceServer;
-use crate::proto::v1::runtime_service_server::RuntimeServiceServer;
 use crate::runtime::{Owner, Runtime};
 use crate::standalone::{ControlService, Duty, Standalone};
 use crate::{bail, ensure, image, streaming};
-
-/// The largest request, as large as the largest answer that a kubelet accepts.
-const MAX_REQUEST: usize = 16 << 20;
 
 const EXIT_PATIENCE: Duration = Duration::from_secs(2);
 
@@ -96,8 +91,7 @@ pub async fn serve(paths: &Paths, on_demand: bool) -> Result<()> {
         Arc::new(move || &runtime.images_in_use(chosen) | &standalone.image_ids())
     };
     let cri = |socket, foreign| {
-        let pods = RuntimeServiceServer::new(RuntimeService::new(runtime.clone(), streams.clone(), socket));
-        Routes::new(pods.max_decoding_message_size(MAX_REQUEST))
+        RuntimeService::routes(runtime.clone(), streams.clone(), socket)
             .add_service(ImageServiceServer::new(ImageService::new(images.clone(), foreign)))
     };
     let for_kubelet = cri(Socket::Kubelet, in_use(|owner| owner != Owner::Kubelet));

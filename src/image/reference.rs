@@ -38,7 +38,7 @@ impl Reference {
     fn parse(text: &str) -> Result<Self> {
         let (named, digest) = text.split_once('@').map_or((text, None), |(named, digest)| (named, Some(digest)));
         let (name, tag) = named.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).unwrap_or((named, "latest"));
-        ensure!(name.len() <= MAX_NAME, Invalid, "longer than {MAX_NAME} characters");
+
         ensure!(is_tag(tag), Invalid, "a tag is 1 to {MAX_TAG} letters, digits, '_', '.' and '-'");
         let (host, path) = name.split_once('/').filter(|(first, _)| names_host(first)).unwrap_or((DOCKER_HUB, name));
         ensure!(is_host(host), Invalid, "the registry is not a host with an optional port");
@@ -49,11 +49,13 @@ impl Reference {
         );
         let host = canonical_host(host);
         let library = if host == DOCKER_HUB && !path.contains('/') { "library/" } else { "" };
+        let repository = format!("{library}{path}");
+        ensure!(host.len().max(repository.len()) <= MAX_NAME, Invalid, "longer than {MAX_NAME} characters");
         let version = match digest {
             Some(digest) => Version::Digest(digest.parse()?),
             None => Version::Tag(tag.into()),
         };
-        Ok(Self { host, repository: format!("{library}{path}"), version })
+        Ok(Self { host, repository, version })
     }
 }
 
@@ -138,5 +140,7 @@ mod tests {
         for bad in ["", "App", "a/../b", "../b", "a//b", "a:", "a:-b", "a@sha256:0", "a b", "a?b", "a.b:x/c", "a..b"] {
             assert!(bad.parse::<Reference>().is_err(), "{bad}");
         }
+        // The limit is for the completed name, which is what gets stored and read again.
+        assert!("a".repeat(MAX_NAME - "library".len()).parse::<Reference>().is_err());
     }
 }

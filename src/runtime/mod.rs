@@ -17,6 +17,7 @@ mod shims;
 mod signals;
 mod spec;
 mod stats;
+mod summary;
 
 use std::collections::HashSet;
 use std::path::Path;

@@ -21,6 +21,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use bytes::Bytes;
 use parking_lot::Mutex;
 pub(super) use rootfs::remove_files;
 pub(super) use sources::SourceProbes;
@@ -28,7 +29,7 @@ use tokio::sync::watch;
 
 use super::folders::Folders;
 use super::stats::{CpuMeter, DiskMeter};
-use super::{Sandbox, records, signals};
+use super::{Sandbox, records, signals, summary};
 use crate::ensure;
 use crate::error::Result;
 use crate::image::Lease;
@@ -48,6 +49,7 @@ pub struct Container {
     pub(super) bundle: Bundle,
     pub(super) writable: PathBuf,
     pub(super) cpu: CpuMeter,
+    listed: summary::Encoded,
     pub(super) disk: DiskMeter,
     is_this_boot: bool,
     start_requested: AtomicBool,
@@ -83,6 +85,7 @@ impl Container {
             bundle: folders.bundle(&record.id),
             writable: folders.writable(&record.id),
             cpu: CpuMeter::default(),
+            listed: Default::default(),
             disk: DiskMeter::default(),
             record,
             is_this_boot,
@@ -182,6 +185,10 @@ impl Container {
     fn log_path(&self) -> Option<PathBuf> {
         let (folder, file) = (&self.sandbox.config().log_directory, &self.config.log_path);
         (!folder.is_empty() && !file.is_empty()).then(|| Path::new(folder).join(file.trim_start_matches('/')))
+    }
+
+    pub fn encoded_summary(&self) -> Bytes {
+        self.listed.get(self.state(), || self.summary())
     }
 
     pub fn summary(&self) -> v1::Container {

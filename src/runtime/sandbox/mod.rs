@@ -18,6 +18,7 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicI32, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 
+use bytes::Bytes;
 pub(super) use files::{read_ready, remove_files, shim_socket};
 pub(super) use isolation::Isolation;
 pub(super) use netns::await_orphaned_plugins;
@@ -28,7 +29,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::folders::Folders;
 use super::stats::CpuMeter;
-use super::{Container, Owner, records};
+use super::{Container, Owner, records, summary};
 use crate::error::{Context, Result};
 use crate::linux::cgroup::Cgroup;
 use crate::proto::v1;
@@ -42,6 +43,7 @@ pub struct Sandbox {
     pub(super) cgroup: Cgroup,
     pub(super) folder: PathBuf,
     pub(super) cpu: CpuMeter,
+    listed: summary::Encoded,
     pub(super) containers: Mutex<BTreeMap<String, Weak<Container>>>,
     /// Work on containers holds this for reading, and teardown for writing. It holds whether the
     /// network, cgroup and mounts have been released.
@@ -66,6 +68,7 @@ impl Sandbox {
             folder: folders.sandbox(&record.id),
             record,
             cpu: CpuMeter::default(),
+            listed: Default::default(),
             containers: Mutex::default(),
             gate: Default::default(),
             ready: OnceLock::new(),
@@ -136,6 +139,10 @@ impl Sandbox {
 
     pub fn state(&self) -> v1::PodSandboxState {
         if self.is_ready() { v1::PodSandboxState::SandboxReady } else { v1::PodSandboxState::SandboxNotready }
+    }
+
+    pub fn encoded_summary(&self) -> Bytes {
+        self.listed.get(self.state(), || self.summary())
     }
 
     pub fn summary(&self) -> v1::PodSandbox {

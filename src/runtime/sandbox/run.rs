@@ -134,14 +134,15 @@ impl Runtime {
         sandbox: &Arc<Sandbox>,
         [early, late]: [BTreeMap<String, String>; 2],
     ) -> Result<()> {
+        // First, so that it starts up meanwhile. Until it is given work, its folder is all the record that it needs.
+        let shim = self.launch_shim(sandbox).await?;
         let (new, records) = (sandbox.clone(), self.folders.sandbox_records());
-        let prepare_folder = task::blocking(move || {
+        task::blocking(move || {
             records::write(&records, Object::Sandbox(new.record.clone()), true)?;
             fault::point("sandbox.recorded")?;
-            linux::files::create_private_dir(&new.folder)?;
-            message::listen(&files::shim_socket(&new.folder)).context(|| "make the shim's socket")
-        });
-        let listener = prepare_folder.await?;
+            if new.has_scope() { Ok(()) } else { new.create_cgroups() }
+        })
+        .await?;
         let prepare_network = async {
             match sandbox.isolation.host_network {
                 true => Ok(()),
@@ -149,7 +150,7 @@ impl Runtime {
             }
         };
         // Not `try_join`: undoing must not begin while either is still at work.
-        let (started, prepared) = tokio::join!(self.start_pause(sandbox, listener, early), prepare_network);
+        let (started, prepared) = tokio::join!(self.start_pause(sandbox, &shim, early), prepare_network);
         let ((pause_pid, namespace), ()) = (started?, prepared?);
         fault::point("sandbox.paused")?;
 
@@ -169,21 +170,23 @@ impl Runtime {
         fault::point("sandbox.ready")
     }
 
+    async fn launch_shim(self: &Arc<Self>, sandbox: &Arc<Sandbox>) -> Result<Arc<Shim>> {
+        let socket = files::shim_socket(&sandbox.folder);
+        linux::files::create_private_dir(&sandbox.folder)?;
+        let listener = message::listen(&socket).context(|| "make the shim's socket")?;
+        let shim = Shim::connect(&socket).context(|| "connect to the shim")?;
+        self.watch(sandbox, shim.clone());
+        self.shims.launch(listener, &self.systemd).await?;
+        fault::point("sandbox.launched").map(|()| shim)
+    }
+
     /// Returns the pause process's pid, and the network namespace if it made one.
     async fn start_pause(
         self: &Arc<Self>,
         sandbox: &Arc<Sandbox>,
-        listener: OwnedFd,
+        shim: &Arc<Shim>,
         sysctls: BTreeMap<String, String>,
     ) -> Result<(i32, Option<OwnedFd>)> {
-        let shim = Shim::connect(&files::shim_socket(&sandbox.folder)).context(|| "connect to the shim")?;
-        self.watch(sandbox, shim.clone());
-        self.shims.launch(listener, &self.systemd).await?;
-        fault::point("sandbox.launched")?;
-        if !sandbox.has_scope() {
-            let new = sandbox.clone();
-            task::blocking(move || new.create_cgroups()).await?;
-        }
         let isolation = &sandbox.isolation;
         let (uids, gids) = isolation.users.unzip();
         let order = CreateSandbox {
