@@ -68,7 +68,7 @@ fn limits_are_set_resized_and_outlast_a_systemd_reload() {
         assert_eq!((reported.memory_limit_in_bytes, reported.cpu_quota, reported.cpu_shares), (64 * MIB, 80_000, 1024));
         container.exec("head -c1 /dev/zero >/dev/null; mknod /dev/port2 c 1 11").await;
         assert_contains(&container.exec_fails("head -c1 /dev/port2").await, "not permitted");
-        assert_contains(&container.exec_fails("for i in $(seq 30); do sleep 5 & done").await, "can't fork");
+        assert_contains(&container.exec_fails("for i in $(seq 30); do sleep 9999 & done").await, "can't fork");
     });
 }
 
@@ -168,7 +168,8 @@ fn a_callers_cgroup_parent_holds_the_whole_pod() {
 fn stats_and_metrics_show_what_a_pod_uses() {
     on_node(async |node| {
         let pod = node.pod(PodSpec::new("measured")).await;
-        let container = pod.start(holder("app", 20)).await;
+        // The kernel counts pages in batches, so its figures can be a little behind.
+        let container = pod.start(holder("app", 22)).await;
         container.await_output("held").await;
         container.exec("dd if=/dev/zero of=/file bs=1M count=3; ping -c2 -i0.1 -s1000 10.88.0.1").await;
         let stats = eventually("the writable layer is measured", async || {

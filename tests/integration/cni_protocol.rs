@@ -39,9 +39,10 @@ fn a_plugin_gets_status_gc_its_capabilities_and_nothing_of_the_daemons_environme
             let status = node.cri().status(v1::StatusRequest::default()).await.unwrap().into_inner().status.unwrap();
             status.conditions.into_iter().find(|condition| condition.r#type == "NetworkReady").unwrap()
         };
-        assert!(network().await.status);
+        // A plugin that is slow to answer STATUS counts as not ready.
+        until("the network is ready", async || network().await.status).await;
         sh(&format!("touch {folder}/busy"));
-        assert_contains(&network().await.message, "no addresses left");
+        until("the plugin's message shows", async || network().await.message.contains("no addresses left")).await;
 
         let ports = [0, 8080].map(|host_port| v1::PortMapping { host_port, container_port: 80, ..Default::default() });
         let pod = node.pod(PodSpec::new("p").with(|config| config.port_mappings = ports.into())).await;

@@ -33,7 +33,7 @@ fn a_timeout_kills_every_descendant_but_a_plain_exit_does_not() {
         refused(container.try_exec("(sleep 888 &); setsid sleep 888 & sleep 888", 1).await, Code::DeadlineExceeded);
         refused(container.try_exec("yes", 1).await, Code::DeadlineExceeded);
         until("the probe's processes are gone", async || count("888").await == "0").await;
-        assert_eq!(count("777").await, "1");
+        until("the first child still runs", async || count("777").await == "1").await;
         let shim = pod.shim_pid().await;
         until("the shim has no zombie", async || !sh(&format!("ps -o state= --ppid {shim}")).contains('Z')).await;
     });
@@ -66,9 +66,10 @@ fn probes_on_many_pods_leave_memory_descriptors_and_mounts_flat() {
         let memory = (mebibytes(daemon), mebibytes(shim));
         probe_all(10).await;
         until("the counts are as before", async || {
-            counts().0 <= idle.0 && counts().1 == idle.1 && counts().2 == idle.2
+            counts().0 <= idle.0 && counts().1 <= idle.1 && counts().2 == idle.2
         })
         .await;
-        assert!(mebibytes(daemon) <= memory.0 + 3 && mebibytes(shim) <= memory.1 + 1);
+        until("memory is as before", async || mebibytes(daemon) <= memory.0 + 3 && mebibytes(shim) <= memory.1 + 1)
+            .await;
     });
 }

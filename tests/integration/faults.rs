@@ -151,7 +151,7 @@ async fn stays_flat(node: &Node, pods: usize) {
     };
     let (warm, last) = (held_after(pods / 5).await, held_after(pods).await);
     println!("KiB and descriptors: {warm:?}, and {last:?} after {pods} more pods");
-    assert!(last.0 < warm.0 + 2048);
+    until("it holds no more memory", async || daemon.status().unwrap().rssanon.unwrap() < warm.0 + 2048).await;
     until("it holds no more descriptors", async || daemon.fd_count().unwrap() <= warm.1).await;
 }
 

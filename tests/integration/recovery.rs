@@ -93,7 +93,8 @@ fn a_killed_shim_pause_output_process_or_launcher_is_cleaned_up_after() {
         assert_eq!(container.ending().await, (137, "Error".into()));
 
         let (container, pod) = start("output").await;
-        signal(sh(&format!("pgrep -P {} hull-output", pod.shim_pid().await)).parse().unwrap(), "KILL");
+        let find = format!("pgrep -P {} hull-output || true", pod.shim_pid().await);
+        signal(eventually("the output process has its name", async || sh(&find).parse().ok()).await, "KILL");
         assert_contains(&container.exited().await.message, "output process");
 
         let (container, _) = start("before").await;
@@ -136,17 +137,13 @@ fn a_stuck_shim_or_a_hung_volume_holds_up_nothing_else() {
             assert_eq!(waiting.output_of(ContainerSpec::script("fine", "echo prompt")).await, "prompt");
         };
         let stop = async {
-            node.cri().stop_container(v1::StopContainerRequest { container_id: container.id.clone(), timeout: 0 }).await
+            let request = v1::StopContainerRequest { container_id: container.id.clone(), timeout: 0 };
+            let stopped = node.cri().stop_container(request).await;
+            stuck.stop().await;
+            stopped
         };
-        let (created, stopped, (), ()) = tokio::join!(
-            waiting.try_create(ContainerSpec::sleeper("app").mount(&hung, "/data")),
-            stop,
-            others,
-            async {
-                tokio::time::sleep(std::time::Duration::from_secs(2)).await;
-                stuck.stop().await;
-            }
-        );
+        let (created, stopped, ()) =
+            tokio::join!(waiting.try_create(ContainerSpec::sleeper("app").mount(&hung, "/data")), stop, others);
         assert_contains(&refused(created, Code::DeadlineExceeded), hung.to_str().unwrap());
         assert_contains(&refused(stopped, Code::DeadlineExceeded), "shim");
         waiting.remove().await;
@@ -158,11 +155,12 @@ fn after_a_reboot_nothing_is_ready_addresses_are_freed_and_no_stranger_is_signal
     on_node(async |node| {
         let pod = node.pod(PodSpec::new("rebooted")).await;
         let (ended, running) = (
-            pod.start(ContainerSpec::script("ended", "exit 3")).await,
+            pod.try_create(ContainerSpec::script("ended", "exit 3")).await.unwrap(),
             pod.start(ContainerSpec::sleeper("running")).await,
         );
         let record = format!("/var/lib/hull/containers/{}", ended.id);
         let first = fs::read(&record).unwrap();
+        ended.try_start().await.unwrap();
         until("the exit is on record", async || fs::read(&record).unwrap() != first).await;
 
         // The run folder is kept, as it is when on a disk, so that the old process numbers are there to misuse.

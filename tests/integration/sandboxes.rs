@@ -34,7 +34,7 @@ fn each_namespace_mode_shares_what_it_should() {
         let debugger = pod.start(targeting("debugger", &app)).await;
         let second = pod.start(targeting("second", &debugger)).await;
         assert_eq!(shared(app.pid().await, second.pid().await), "net ipc uts pid user");
-        assert_eq!(debugger.exec("pidof sleep | wc -w").await, "3");
+        until("it sees all three", async || debugger.exec("pidof sleep | wc -w").await == "3").await;
         app.stop(0).await;
         assert_eq!(debugger.ending().await.0, 137);
 
@@ -43,7 +43,10 @@ fn each_namespace_mode_shares_what_it_should() {
         let app = pod.start(ContainerSpec::sleeper("app")).await;
         assert_eq!(shared(pod.pause_pid().await, app.pid().await), "net ipc uts pid user");
         assert_eq!(app.exec("tr -d '\\0' </proc/1/cmdline").await, "/pause");
-        app.exec("(sleep 0.01 &); sleep 0.5; ! grep -s zombie /proc/*/status").await;
+        let orphan = app.exec("sleep 9999 & echo $!").await;
+        app.exec(&format!("kill -KILL {orphan}")).await;
+        let is_gone = format!("[ ! -e /proc/{orphan} ]");
+        until("the orphan is reaped", async || app.try_exec(&is_gone, 0).await.unwrap().exit_code == 0).await;
 
         let all = v1::NamespaceOption { network: 2, pid: 2, ipc: 2, ..Default::default() };
         let pod = node.pod(PodSpec::new("host").namespaces(|options| *options = all.clone())).await;

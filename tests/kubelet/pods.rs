@@ -61,10 +61,9 @@ async fn web_with_sidecar(cluster: &Cluster<'_>) {
     let (nginx, reader) = (named("nginx").await, named("reader").await);
     for found in [&nginx, &reader] {
         let pid = Container { node, id: found.id.clone() }.pid().await;
-        assert_eq!(
-            sh(&format!("lsns -no TYPE,COMMAND -p {pid} | grep -E '^(net|ipc)' | sort | xargs")),
-            "ipc /pause net /pause"
-        );
+        // lsns fails if any process ends while it looks.
+        let owners = format!("lsns -no TYPE,COMMAND -p {pid} | grep -E '^(net|ipc)' | sort | xargs");
+        cluster.await_output(&owners, "ipc /pause net /pause").await;
     }
     // As `crictl stop` does it.
     Container { node, id: reader.id }.stop(0).await;

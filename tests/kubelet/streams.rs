@@ -7,7 +7,9 @@ use crate::support::*;
 
 pub async fn check(cluster: &Cluster<'_>) {
     tokio::join!(follow_logs(cluster), attach(cluster), async {
-        cluster.start("target", json!({"containers": [container("app", "echo hello >/tmp/index.html; exec httpd -f -h /tmp", json!({}))]})).await;
+        let listens = json!({"readinessProbe": {"tcpSocket": {"port": 80}, "periodSeconds": 1}});
+        let server = container("app", "echo hello >/tmp/index.html; exec httpd -f -h /tmp", listens);
+        cluster.start("target", json!({"containers": [server]})).await;
         tokio::join!(exec(cluster), copy(cluster), port_forward(cluster), debug(cluster));
     });
 }

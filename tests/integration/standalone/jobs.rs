@@ -65,7 +65,7 @@ fn jobs_end_as_their_limits_and_policies_say() {
         apply(job("held", "", "true"));
         ends("held", "Complete", "CompletionsReached");
         assert_contains(&fails("apply -f -", job("held", "", "false")), "spec.template: field is immutable");
-        assert!(!hull("get jobs,pods").contains("brief"));
+        until("the brief one is removed", async || !hull("get jobs,pods").contains("brief")).await;
     });
 }
 
@@ -78,18 +78,23 @@ fn killing_the_daemon_during_a_job_loses_and_repeats_no_completion() {
         let volume = format!(
             "volumes: [{{name: v, hostPath: {{path: {runs}}}}}], containers: [{{volumeMounts: [{{name: v, mountPath: /runs}}], "
         );
-        apply(manifest.replace("containers: [{", &volume));
         let mut kills = 0;
-        while !get("job/j").is_finished() {
-            tokio::time::sleep(std::time::Duration::from_millis(7 * kills % 90)).await;
-            // Deleting a finished pod must not undo its completion.
-            hull("delete pods --field-selector status.phase=Succeeded --wait=false");
-            node.restart().await;
-            kills += 1;
+        // On a busy machine, one Job can end before the daemon has been killed often enough.
+        while kills < 3 {
+            fs::write(&runs, "").unwrap();
+            apply(manifest.replace("containers: [{", &volume));
+            while !get("job/j").is_finished() {
+                tokio::time::sleep(std::time::Duration::from_millis(7 * kills % 90)).await;
+                // Deleting a finished pod must not undo its completion.
+                hull("delete pods --field-selector status.phase=Succeeded --wait=false");
+                node.restart().await;
+                kills += 1;
+            }
+            let status = ends("j", "Complete", "CompletionsReached");
+            assert!(status["succeeded"] == 20 && status["failed"].is_null(), "{kills} kills: {status}");
+            assert_eq!(sh(&format!("sort -u {runs} | wc -l; wc -l < {runs}")), "20\n20");
+            hull("delete job j --cascade=foreground");
         }
-        let status = ends("j", "Complete", "CompletionsReached");
-        assert!(kills >= 3 && status["succeeded"] == 20 && status["failed"].is_null(), "{kills} kills: {status}");
-        assert_eq!(sh(&format!("sort -u {runs} | wc -l; wc -l < {runs}")), "20\n20");
     });
 }
 
@@ -110,7 +115,7 @@ fn cron_jobs_keep_their_policies_and_make_up_for_one_missed_run() {
         until("several runs", async || jobs("allow").len() >= 4).await;
         until("history is cut", async || jobs("short").len() == 2).await;
         assert_eq!(["forbid", "replace", "held"].map(|cron| jobs(cron).len()), [1, 1, 0]);
-        assert_ne!(jobs("replace")[0].uid(), first.uid());
+        until("the first run is replaced", async || jobs("replace")[0].uid() != first.uid()).await;
         hull("delete cronjobs --all --cascade=foreground");
 
         // These were made long ago, and the daemon has been down since.

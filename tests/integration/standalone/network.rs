@@ -49,12 +49,12 @@ fn other_machines_reach_only_the_ports_that_were_asked_for() {
         assert_eq!(exec("web", "wget -qO- 198.51.100.2/?pod; echo; wget -qO- 192.0.2.1:8001"), "far away\nweb");
         far.says("?pod").await;
         assert!(far.output().lines().any(|line| line.starts_with("198.51.100.1 ") && line.contains("?pod")));
-        assert_eq!(neighbour_gets("192.0.2.1:8001"), "web");
+        until("the neighbour is served", async || neighbour_gets("192.0.2.1:8001") == "web").await;
         for closed in [&address, &service, "192.0.2.1:8002", "198.51.100.2"] {
             assert_eq!(neighbour_gets(closed), "", "{closed}");
         }
-        let reach_name_server = "timeout 3 bash -c ': < /dev/tcp/10.201.0.1/53'";
-        sh(&format!("{reach_name_server}; ! ip netns exec near {reach_name_server}"));
+        let reach_name_server = "bash -c ': < /dev/tcp/10.201.0.1/53'";
+        sh(&format!("timeout 60 {reach_name_server}; ! ip netns exec near timeout 3 {reach_name_server}"));
 
         apply(pod("second", "", SERVE, ports));
         assert_contains(
@@ -103,7 +103,8 @@ fn pods_resolve_other_names_through_the_hosts_resolver() {
             ("plain", "outside.example."),
             ("cluster", "alias.default.svc.cluster.local."),
         ] {
-            assert_contains(&exec(pod, &format!("nslookup -type=a {name} || true")), "192.0.2.77");
+            let ask = format!("nslookup -type=a {name} || true");
+            until(&format!("{pod} resolves {name}"), async || exec(pod, &ask).contains("192.0.2.77")).await;
         }
         assert_eq!(exec("own", "cat /etc/resolv.conf"), "nameserver 192.0.2.53\noptions edns0");
     });

@@ -43,13 +43,16 @@ fn the_reference_manifests_give_their_stated_results() {
 fn a_crashing_container_restarts_at_once_and_then_after_ten_and_twenty_seconds() {
     standalone(async |_| {
         apply(pod("crash", "", "echo run $(date +%s); echo last words > /dev/termination-log; exit 3", ""));
-        let waits = |restarts: &str, delay: &str| {
-            once("pod/crash", ".status.containerStatuses[0].restartCount", restarts);
-            let pod = once("pod/crash", ".status.containerStatuses[0].state.waiting.reason", "CrashLoopBackOff");
-            assert_contains(app_status(&pod).at("state.waiting.message").text(), delay);
-            pod
+        let waits = async |restarts: i64, delay: &str| {
+            eventually(delay, async || {
+                let pod = get("pod/crash");
+                let (count, waiting) = (&app_status(&pod)["restartCount"], app_status(&pod).at("state.waiting"));
+                let is_waiting = waiting["reason"] == "CrashLoopBackOff" && waiting["message"].text().contains(delay);
+                (*count == restarts && is_waiting).then_some(pod)
+            })
+            .await
         };
-        let [first, second] = [waits("1", "back-off 10s"), waits("2", "back-off 20s")];
+        let [first, second] = [waits(1, "back-off 10s").await, waits(2, "back-off 20s").await];
         let [earlier, later] = [&first, &second].map(|pod| app_status(pod).at("lastState.terminated"));
         assert!(
             later["startedAt"].time().unwrap().as_second() - earlier["finishedAt"].time().unwrap().as_second() >= 10
@@ -112,6 +115,7 @@ fn an_init_container_runs_once_and_a_sidecar_gates_the_app_and_stops_last() {
         let order = || fs::read_to_string(node.scratch.join("order")).unwrap_or_default().replace('\n', " ");
         until("the probe has failed", async || hull("get events").contains("Startup probe failed")).await;
         assert_contains(&hull("get pods"), "0/2     Init:1/2");
+        until("the sidecar runs", async || order().contains("side")).await;
         assert_eq!(order(), "init side ");
         file(node, "open", "");
         ready("p");
@@ -149,7 +153,7 @@ fn a_pod_waits_for_what_is_missing_and_starts_once_it_is_there() {
             );
         }
         once("pod/elsewhere", ".status.conditions[0].reason", "Unschedulable");
-        assert_contains(&hull("describe pod volume"), r#"secret "s" not found"#);
+        until("the secret is missed", async || hull("describe pod volume").contains(r#"secret "s" not found"#)).await;
         apply(object("ConfigMap", "c", "data: {a: found}") + &object("Secret", "s", "") + &pod("image", "", IDLE, ""));
         all_ready(&["key", "volume", "image"]);
         assert_eq!(exec("key", "echo $A"), "found");

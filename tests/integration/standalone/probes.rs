@@ -13,8 +13,11 @@ use crate::standalone::*;
 #[test]
 fn failed_readiness_only_marks_a_container_and_failed_liveness_restarts_it_ever_later() {
     standalone(async |node| {
-        let probe =
-            |path: &str| format!("{{httpGet: {{port: web, path: /{path}}}, periodSeconds: 1, failureThreshold: 1}}");
+        let probe = |path: &str| {
+            format!(
+                "{{httpGet: {{port: web, path: /{path}}}, periodSeconds: 1, timeoutSeconds: 30, failureThreshold: 1}}"
+            )
+        };
         let [ready_file, alive_file] = ["ready", "alive"].map(|name| file(node, &format!("site/{name}"), ""));
         let volume = format!("volumes: [{{name: v, hostPath: {{path: {}/site}}}}]", node.scratch.display());
         let server = format!(
@@ -74,7 +77,9 @@ fn a_grpc_probe_follows_the_health_service() {
             "p",
             "hostNetwork: true",
             IDLE,
-            &format!("readinessProbe: {{grpc: {{port: {port}}}, periodSeconds: 1, failureThreshold: 1}}"),
+            &format!(
+                "readinessProbe: {{grpc: {{port: {port}}}, periodSeconds: 1, timeoutSeconds: 30, failureThreshold: 1}}"
+            ),
         ));
         ready("p");
         status.store(2, Relaxed);
@@ -127,7 +132,7 @@ fn hooks_call_over_http_and_sleep_and_a_failed_one_ends_the_container() {
         apply(pod(
             "naps",
             "",
-            "trap 'date +%s; exit' TERM; sleep 999 & wait",
+            "trap 'date +%s; exit' TERM; echo up; sleep 999 & wait",
             "lifecycle: {preStop: {sleep: {seconds: 3}}}",
         ));
         apply(pod(
@@ -138,11 +143,14 @@ fn hooks_call_over_http_and_sleep_and_a_failed_one_ends_the_container() {
         ));
         all_ready(&["calls", "naps"]);
         let mut log = Background::hull(node, "logs -f naps");
+        log.says("up\n").await;
         let asked: i64 = sh("date +%s").parse().unwrap();
         hull("delete pod calls naps");
         assert_eq!(log.code().await, 0);
-        assert!(log.output().trim().parse::<i64>().unwrap() >= asked + 3);
-        assert!(["GET /started", "GET /stopping"].iter().all(|request| hull("logs web").contains(request)));
+        assert!(log.output().lines().last().unwrap().parse::<i64>().unwrap() >= asked + 3);
+        for request in ["GET /started", "GET /stopping"] {
+            until(request, async || hull("logs web").contains(request)).await;
+        }
         once("pod/broken", ".status.phase", "Failed");
         assert_contains(&hull("describe pod broken"), "FailedPostStartHook");
     });

@@ -26,6 +26,8 @@ fn needs_no_daemon_settings_or_plugins_and_leaves_the_machine_as_it_was() {
             (7, "[app] out\n[app] tail", "[app] err\napp exited with code 7 (Error)")
         );
         daemon_leaves().await;
+        // A veth pair goes with its namespace, which the kernel frees in the background.
+        until("the pod's link goes", async || machine().matches('@').count() == before.matches('@').count()).await;
         assert_eq!(machine(), before);
         assert_contains(&fails("get pods", ""), "start `hull serve`");
 
@@ -72,7 +74,7 @@ fn ctrl_c_stops_gracefully_a_second_one_kills_and_a_killed_client_leaves_nothing
             run
         };
         let mut graceful = run("trap 'echo bye; exit 5' TERM; echo up; sleep 999 & wait").await;
-        assert_contains(&hull("get pods"), "Running");
+        until("it is listed as running", async || hull("get pods").contains("Running")).await;
         assert_contains(&fails("run -", on_host("a", "true", "")), "already exists");
         graceful.interrupt();
         assert_eq!(graceful.code().await, 5);

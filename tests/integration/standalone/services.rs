@@ -10,7 +10,7 @@ fn server() -> String {
     container(
         "app",
         script,
-        "ports: [{name: web, containerPort: 8080}], readinessProbe: {httpGet: {port: web, path: /ready}, periodSeconds: 1, failureThreshold: 1}",
+        "ports: [{name: web, containerPort: 8080}], readinessProbe: {httpGet: {port: web, path: /ready}, periodSeconds: 1, timeoutSeconds: 30, failureThreshold: 1}",
     )
 }
 

@@ -43,7 +43,9 @@ fn a_backup_copy_is_reported_and_never_wins() {
         let uid = runs("fresh").await;
         ["a-copy.yaml", "web.yaml.bak", ".web.yaml"].into_iter().for_each(|name| write(name, "stale"));
         until("the clash is reported", async || hull("get events").contains("is defined more than once")).await;
-        assert!(["a-copy.yaml", "web.yaml.bak"].iter().all(|name| node.daemon_log().contains(name)));
+        for name in ["a-copy.yaml", "web.yaml.bak"] {
+            until(&format!("{name} is logged"), async || node.daemon_log().contains(name)).await;
+        }
         assert_eq!(runs("fresh").await, uid);
         fs::remove_file(format!("{FOLDER}/a-copy.yaml")).unwrap();
         fs::remove_file(format!("{FOLDER}/web.yaml")).unwrap();

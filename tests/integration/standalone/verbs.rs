@@ -107,7 +107,7 @@ fn create_and_dry_runs() {
 #[test]
 fn logs_follow_tail_and_survive_rotation() {
     standalone(async |node| {
-        let script = "trap exit TERM; [ -e /v/again ] && echo second || { touch /v/again; echo first; exit 1; }; mkfifo /v/say; while :; do cat /v/say & wait; done";
+        let script = "trap exit TERM; [ -e /v/again ] || { touch /v/again; echo first; exit 1; }; mkfifo /v/say; echo second; cat <>/v/say & wait";
         let two = pod("p", "volumes: [{name: v}]", script, "volumeMounts: [{name: v, mountPath: /v}]");
         apply(
             two.replace("}], volumes", &format!("}}, {}], volumes", container("other", &format!("seq 5; {IDLE}"), ""))),
@@ -116,6 +116,7 @@ fn logs_follow_tail_and_survive_rotation() {
         ready("p");
         let mut follower = Background::hull(node, "logs -f p -c app");
         follower.says("second").await;
+        until("the other has printed", async || hull("logs p -c other").ends_with('5')).await;
         assert_eq!(
             attempt("logs p --previous", ""),
             (0, "first".into(), r#"Defaulted container "app" out of: app, other"#.into())
@@ -151,8 +152,11 @@ fn exec_attach_port_forward_and_top() {
                 + &object("Service", "s", "spec: {selector: {app: p}, ports: [{port: 99, targetPort: web}]}"),
         );
         all_ready(&["p", "shell"]);
-        let usage = hull("top pod p --no-headers");
-        assert!(usage.split_whitespace().nth(1).unwrap().trim_end_matches('m').parse::<u32>().unwrap() > 10, "{usage}");
+        until("it uses the CPU", async || {
+            let usage = hull("top pod p --no-headers");
+            usage.split_whitespace().nth(1).unwrap().trim_end_matches('m').parse::<u32>().unwrap() > 10
+        })
+        .await;
 
         assert_eq!(
             attempt("exec p -- sh -c 'echo out; echo err >&2; exit 3'", ""),
@@ -160,8 +164,10 @@ fn exec_attach_port_forward_and_top() {
         );
         let large = "0123456789".repeat(500_000);
         assert!(attempt("exec -i p -- cat", &large).1 == large);
+        // The size arrives after the start, and the FIFO is an input that never ends.
+        let report = "tty; until stty size 2>/dev/null | grep 33; do sleep 0.1; done";
         let in_terminal = format!(
-            "script -qec 'stty cols 99 rows 33; {HULL} exec -it p -- sh -c \"sleep 1; tty; stty size\"' /dev/null < <(sleep 5)"
+            "mkfifo /run/keys; timeout 90 script -qec 'stty cols 99 rows 33; {HULL} exec -it p -- sh -c \"{report}\"' /dev/null <>/run/keys"
         );
         assert_eq!(sh(&in_terminal).split_whitespace().collect::<Vec<_>>(), ["/dev/pts/0", "33", "99"]);
         assert_eq!(attempt("attach -i shell", "hello\n").1, "got hello");

@@ -36,7 +36,7 @@ fn a_changed_config_map_switches_its_folder_at_once_but_not_a_sub_path_or_the_en
         assert_eq!(exec("p", "echo $(cat /c/a) $(cat /one) $a; ! touch /c/x 2>/dev/null"), "5 0 0");
         assert_eq!(hull("logs p"), "");
         hull("label pod p app=renamed --overwrite");
-        until("the label follows", async || exec("p", "cat /d/l") == "renamed").await;
+        until("the label follows", async || attempt("exec p -- cat /d/l", "").1 == "renamed").await;
 
         apply(object("ConfigMap", "fixed", "data: {a: one}, immutable: true"));
         for change in ["data: {a: two}, immutable: true", "data: {a: one}"] {
@@ -136,6 +136,7 @@ fn a_claim_binds_a_host_volume_whose_files_are_never_removed() {
         );
         ready("p");
         assert_eq!(exec("p", "cat /v/kept"), "here");
+        once("pv/disk", ".status.phase", "Bound");
         assert_contains(&hull("get pv"), "Bound    default/data");
         hull("delete pod/p pvc/data");
         once("pv/disk", ".status.phase", "Released");

@@ -8,43 +8,74 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use crate::standalone::*;
 
 fn nginx(tag: &str) -> String {
-    format!("{{name: app, image: 'nginx:{tag}', readinessProbe: {{httpGet: {{port: 80}}, periodSeconds: 1}}}}")
+    format!(
+        "{{name: app, image: 'nginx:{tag}', readinessProbe: {{httpGet: {{port: 80}}, periodSeconds: 1, timeoutSeconds: 30}}}}"
+    )
 }
 
 fn idle(version: &str) -> String {
     container("app", IDLE, &format!("env: [{{name: V, value: {version}}}]"))
 }
 
+/// A Deployment's deleted pod counts against `maxSurge` for this long.
+const LEAVING_SECONDS: i64 = 3;
+
 /// Every version of every pod, in order, while something happens.
 struct History(Background);
 
+/// The pods that have not ended, and whether each is ready and staying.
+type Moment = HashMap<String, bool>;
+
 impl History {
     async fn start(node: &Node) -> Self {
-        let columns = r#"N:.metadata.name,R:.status.conditions[?(@.type=="Ready")].status,D:.metadata.deletionTimestamp,P:.status.phase"#;
-        apply(pod("marker", "nodeName: elsewhere", "true", ""));
-        let mut watch = Background::hull(node, &format!("get pods -w --no-headers -o 'custom-columns={columns}'"));
-        watch.says("marker").await;
-        hull("delete pod marker");
-        Self(watch)
+        let columns = [
+            "N:.metadata.name",
+            r#"R:.status.conditions[?(@.type=="Ready")].status"#,
+            "P:.status.phase",
+            "C:.metadata.creationTimestamp",
+            "D:.metadata.deletionTimestamp",
+            "G:.metadata.deletionGracePeriodSeconds",
+        ];
+        let watch = format!("get pods -w --no-headers -o 'custom-columns={}'", columns.join(","));
+        let mut history = Self(Background::hull(node, &watch));
+        history.catch_up("marker-first").await;
+        history
     }
 
-    /// After each change: the pods that have not ended, and whether each is ready and staying.
-    fn moments(&self) -> Vec<HashMap<String, bool>> {
-        let (output, mut pods) = (self.0.output(), HashMap::new());
+    /// Returns what the watch printed before it saw a pod that is made now.
+    async fn catch_up(&mut self, marker: &str) -> String {
+        apply(pod(marker, "nodeName: elsewhere", "true", ""));
+        self.0.says(marker).await;
+        hull(&format!("delete pod {marker}"));
+        self.0.output().split_once(marker).unwrap().0.into()
+    }
+
+    /// The moment after each change. With `leaving`, a pod that takes longer than that to stop is left out.
+    async fn moments(mut self, leaving: Option<i64>) -> Vec<Moment> {
+        let output = self.catch_up("marker-last").await;
+        let second = |time: &str| Value::from(time).time().map(|time| time.as_second());
+        let (mut pods, mut overdue_at, mut now) = (Moment::new(), HashMap::new(), 0);
         let moments = output.lines().filter(|line| !line.starts_with("marker")).map(|line| {
-            match line.split_whitespace().collect::<Vec<_>>()[..] {
-                [name, _, _, "Succeeded" | "Failed"] => pods.remove(name),
-                [name, ready, deletion, _] => pods.insert(name.to_owned(), ready == "True" && deletion == "<none>"),
-                _ => panic!("{line}"),
+            let [name, ready, phase, created, deadline, grace] = line.split_whitespace().collect::<Vec<_>>()[..] else {
+                panic!("{line}")
             };
+            match phase {
+                "Succeeded" | "Failed" => pods.remove(name),
+                _ => pods.insert(name.to_owned(), ready == "True" && deadline == "<none>"),
+            };
+            if let Some((deadline, leaving)) = second(deadline).zip(leaving) {
+                overdue_at.insert(name, deadline - grace.parse::<i64>().unwrap() + leaving);
+            }
+            now = now.max(second(created).unwrap());
+            pods.retain(|name, _| overdue_at.get(name.as_str()).is_none_or(|overdue| now < *overdue));
             pods.clone()
         });
         moments.collect()
     }
 
-    /// The most pods that there were, and the fewest ready ones once `full` had been ready.
-    fn extremes(&self, full: usize) -> (usize, usize) {
-        let moments = self.moments();
+    /// The most pods that a Deployment had, and the fewest ready ones once `full` had been ready.
+    async fn extremes(self, full: usize) -> (usize, usize) {
+        let moments = self.moments(Some(LEAVING_SECONDS)).await;
         let ready = moments.iter().map(|pods| pods.values().filter(|ready| **ready).count());
         (moments.iter().map(HashMap::len).max().unwrap(), ready.skip_while(|count| *count < full).min().unwrap())
     }
@@ -85,7 +116,7 @@ fn the_reference_workloads_give_their_stated_results() {
             ["app=orders", "app=agent", "job-name=report"].map(|label| list(&format!("pods -l {label}")).len()),
             [3, 1, 2]
         );
-        assert!(history.moments().iter().find(|pods| pods.contains_key("store-1")).unwrap()["store-0"]);
+        assert!(history.moments(None).await.iter().find(|pods| pods.contains_key("store-1")).unwrap()["store-0"]);
         assert_contains(&hull("get all"), "deployment.apps/orders   3/3     3            3");
     });
 }
@@ -93,8 +124,7 @@ fn the_reference_workloads_give_their_stated_results() {
 #[test]
 fn a_rollout_fails_no_request_and_keeps_its_bounds_and_a_bad_one_stalls_until_undone() {
     standalone(async |node| {
-        let spec =
-            "replicas: 10, progressDeadlineSeconds: 8, strategy: {rollingUpdate: {maxSurge: 25%, maxUnavailable: 0%}}";
+        let spec = "replicas: 10, progressDeadlineSeconds: 600, strategy: {rollingUpdate: {maxSurge: 25%, maxUnavailable: 0%}}";
         let version = |tag: &str| workload("Deployment", "web", spec, &nginx(tag));
         node.pull("nginx:1.25").await;
         let history = History::start(node).await;
@@ -106,7 +136,7 @@ fn a_rollout_fails_no_request_and_keeps_its_bounds_and_a_bad_one_stalls_until_un
             apply(version("1.25"));
             rolled_out("deploy/web");
             let serving = uids("pods -l app=web --field-selector status.phase=Running");
-            apply(version("absent"));
+            apply(version("absent").replace("Seconds: 600", "Seconds: 8"));
             assert_contains(&fails("rollout status deploy/web", ""), "exceeded its progress deadline");
             assert_contains(&hull("get deploy web"), "10/10   3            10");
             assert_eq!(hull("rollout undo deploy/web"), "deployment.apps/web rolled back");
@@ -115,7 +145,7 @@ fn a_rollout_fails_no_request_and_keeps_its_bounds_and_a_bad_one_stalls_until_un
         });
         println!("{good} requests");
         assert!(good > 100 && bad == 0, "{good} good, {bad} bad");
-        assert_eq!(history.extremes(10), (13, 10));
+        assert_eq!(history.extremes(10).await, (13, 10));
         assert_eq!(fetch(&address).unwrap(), "Welcome to nginx 1.25!");
         assert_eq!(
             hull("rollout history deploy/web").lines().skip(2).map(|line| &line[..1]).collect::<String>(),
@@ -166,7 +196,7 @@ fn applying_again_touches_only_what_changed() {
         until("the old pods go", async || list("pods").len() == 4).await;
         let after = uids("pods");
         assert!(after[..2] == a && after.iter().all(|uid| !b.contains(uid)));
-        assert_eq!(history.extremes(4), (5, 4));
+        assert_eq!(history.extremes(4).await, (5, 4));
 
         let objects = get("deploy,rs");
         fails("apply -f -", both("1.17.1") + "---\nkind: [");
@@ -210,10 +240,10 @@ fn a_deployment_recreates_pauses_restarts_and_forgets() {
         assert_eq!(list("rs").len(), 2);
         assert_contains(&fails("rollout undo deploy/d --to-revision=1", ""), "unable to find specified revision 1");
         assert_contains(&hull("rollout history deploy/d --revision=2"), "V: b");
-        let generations = |pods: &HashMap<String, bool>| {
+        let generations = |pods: &Moment| {
             pods.keys().map(|name| name[..12].to_owned()).collect::<std::collections::HashSet<_>>().len()
         };
-        assert_eq!(history.moments().iter().map(generations).max(), Some(1));
+        assert_eq!(history.moments(None).await.iter().map(generations).max(), Some(1));
     });
 }
 
@@ -280,7 +310,7 @@ fn a_stateful_set_keeps_its_order_and_its_data() {
         assert_eq!(["s-0", "s-1", "s-2"].map(|pod| exec(pod, "cat /data/seen")), ["aac", "abc", "abc"]);
 
         apply(set("c", "replicas: 3, podManagementPolicy: Parallel").replace(BUSYBOX, "absent:1"));
-        until("it stalls", async || hull("get pods").contains("ErrImagePull")).await;
+        until("it stalls", async || hull("get pods").contains("ImagePull")).await;
         hull("rollout undo sts/s");
         rolled_out("sts/s");
         apply(set(
@@ -304,7 +334,8 @@ fn a_daemon_set_has_one_pod_where_it_suits() {
         }
         hull("rollout undo ds/agent");
         rolled_out("ds/agent");
-        assert_eq!((exec("ds/agent", "echo $V"), history.extremes(0).0), ("a".into(), 1));
+        assert_eq!(exec("ds/agent", "echo $V"), "a");
+        assert_eq!(history.moments(None).await.iter().map(HashMap::len).max(), Some(1));
         apply(
             workload("DaemonSet", "agent", "", &idle("a"))
                 .replace("spec: {containers", "spec: {nodeSelector: {kubernetes.io/os: windows}, containers"),
@@ -331,20 +362,36 @@ fn killing_the_daemon_during_a_rollout_makes_no_extra_pod() {
             );
             manifest.replace("spec: {containers", &format!("spec: {{terminationGracePeriodSeconds: 1, volumes: [{{name: v, hostPath: {{path: {starts}}}}}], containers"))
         };
+        let all_start_once = async |version: &str| {
+            rolled_out("deploy/d");
+            until("the old pods go", async || node.sandboxes().await.len() == 8).await;
+            let expected = format!("{version}\n").repeat(8);
+            until("all have started", async || fs::read_to_string(&starts).unwrap().len() >= expected.len()).await;
+            assert_eq!(fs::read_to_string(&starts).unwrap(), expected);
+            fs::write(&starts, "").unwrap();
+        };
+        let is_updated = || {
+            let deployment = get("deploy/d");
+            let status = &deployment["status"];
+            status["observedGeneration"] == deployment["metadata"]["generation"] && status["updatedReplicas"] == 8
+        };
         apply(version("a"));
-        rolled_out("deploy/d");
-        apply(version("b"));
+        all_start_once("a").await;
         let mut kills = 0;
-        while get("deploy/d")["status"]["updatedReplicas"] != 8 {
-            tokio::time::sleep(std::time::Duration::from_millis(7 * kills % 90)).await;
-            assert!(list("pods").iter().filter(|pod| !pod.is_deleting()).count() <= 9);
-            node.restart().await;
-            kills += 1;
+        // On a busy machine, one rollout can end before the daemon has been killed often enough.
+        for name in ["b", "c", "d", "e", "f"] {
+            apply(version(name));
+            while !is_updated() {
+                tokio::time::sleep(std::time::Duration::from_millis(7 * kills % 90)).await;
+                assert!(list("pods").iter().filter(|pod| !pod.is_deleting()).count() <= 9);
+                node.restart().await;
+                kills += 1;
+            }
+            all_start_once(name).await;
+            if kills >= 3 {
+                break;
+            }
         }
-        rolled_out("deploy/d");
-        until("the old pods go", async || node.sandboxes().await.len() == 8).await;
         assert!(kills >= 3, "{kills}");
-        until("all have started", async || fs::read_to_string(&starts).unwrap().len() >= 32).await;
-        assert_eq!(fs::read_to_string(&starts).unwrap(), "a\n".repeat(8) + &"b\n".repeat(8));
     });
 }

@@ -11,7 +11,8 @@ use crate::images::builder::{ARCHITECTURE, MANIFEST, file};
 use crate::images::mock::{Mock, Reply};
 use crate::images::*;
 
-const IMPATIENT: &str = "[images]\nstall_timeout_seconds = 2\n";
+/// Long enough that an honest registry on a busy machine never counts as stalled.
+const IMPATIENT: &str = "[images]\nstall_timeout_seconds = 5\n";
 
 fn noisy_layers(count: u64) -> Vec<Layer> {
     (0..count).map(|seed| Layer::noise(seed, 100_000)).collect()
@@ -43,7 +44,8 @@ fn a_broken_download_resumes_where_it_stopped() {
         };
         assert_eq!(ranges(0), ["", "bytes=30000-", "bytes=60000-", "bytes=90000-"]);
         assert_eq!(ranges(1), ["", "bytes=30000-"]);
-        assert_contains(&ranges(2)[1], "bytes=300");
+        let resumed_at: usize = ranges(2)[1].trim_matches(|c: char| !c.is_ascii_digit()).parse().unwrap();
+        assert!((30_000..31_000).contains(&resumed_at), "{resumed_at}");
         assert_eq!(ranges(3), ["", "bytes=30000-"]);
     });
 }
@@ -51,7 +53,7 @@ fn a_broken_download_resumes_where_it_stopped() {
 #[test]
 fn a_registry_that_never_delivers_ends_in_a_clear_error() {
     on_node(async |node| {
-        node.restart_with(IMPATIENT).await;
+        node.restart_with("[images]\nstall_timeout_seconds = 2").await;
         let (registry, layer) = (Mock::start(), Layer::noise(0, 100_000));
         let name = registry.push("app:1", &Image::of(std::slice::from_ref(&layer)));
         registry.behave(move |request, _| if request.is_for(&layer) { Reply::Trickle(0) } else { Reply::Honest });
@@ -173,7 +175,11 @@ fn ten_pulls_fetch_each_layer_once_even_if_the_first_gives_up() {
             registry.requests().len() == 5 + 9 * 2 && registry.connections() == 3
         })
         .await;
-        tokio::time::sleep(Duration::from_millis(300)).await;
+        // Nothing shows that a pull has joined a download, so the daemon gets time in which it is seen to run.
+        for _ in 0..20 {
+            status(node, &name).await;
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
         first.abort();
         // A call on the same connection, so the daemon has seen the first caller leave.
         status(node, &name).await;
