@@ -33,8 +33,6 @@ pub struct Image {
     /// Diff ids, lowest first.
     pub layers: Vec<String>,
     pub config: Config,
-    /// RFC 3339, as its builder wrote it.
-    pub created: Option<String>,
     /// The configuration's exact text.
     pub document: Arc<str>,
     /// `pinned` is also true when the settings name the image.
@@ -71,7 +69,6 @@ impl Image {
             lease: Arc::new(lease(&layers)?),
             layers,
             config: configuration.config.unwrap_or_default(),
-            created: configuration.created,
             document,
             pinned_by_command: false,
             serial: 0,

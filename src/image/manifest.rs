@@ -98,7 +98,6 @@ pub fn choose(entries: &[Descriptor]) -> Result<&Descriptor> {
 
 #[derive(Deserialize)]
 pub struct Configuration {
-    pub created: Option<String>,
     pub config: Option<Config>,
     rootfs: RootFs,
 }

@@ -5,6 +5,7 @@ use std::io::Write;
 use std::process::{Command, Stdio};
 use std::sync::LazyLock;
 
+use super::DEFAULT_PATH;
 use super::private_proc::PrivateProc;
 use crate::ensure;
 use crate::error::{Context, Result};
@@ -28,7 +29,7 @@ pub fn is_loaded(profile: &str) -> Result<bool> {
 pub fn load(text: &str) -> Result<()> {
     let mut parser = Command::new("apparmor_parser")
         .args(["--replace", "--skip-cache"])
-        .env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin")
+        .env("PATH", DEFAULT_PATH)
         .stdin(Stdio::piped())
         .stderr(Stdio::piped())
         .spawn()

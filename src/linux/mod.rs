@@ -10,7 +10,6 @@ pub mod files;
 pub mod heap;
 pub mod limits;
 pub mod link;
-pub mod loopback;
 pub mod message;
 pub mod mount;
 pub mod netns;

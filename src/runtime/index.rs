@@ -1,11 +1,10 @@
-//! Objects by id, and turns at creating an object of a given name.
+//! Objects by id.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::ops::Bound;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
-use parking_lot::{Mutex, RwLock};
-use tokio::sync::OwnedMutexGuard;
+use parking_lot::RwLock;
 
 use crate::bail;
 use crate::error::Result;
@@ -53,23 +52,5 @@ impl<T> Index<T> {
             (None, _) => bail!(NotFound, "{kind} {prefix:?} not found"),
             _ => bail!(Invalid, "more than one {kind} id starts with {prefix:?}"),
         }
-    }
-}
-
-/// Creations of one name take turns, so a retry waits for the first attempt and sees its result.
-/// Nothing stays reserved: a name is taken only while an object has it.
-#[derive(Default)]
-pub struct Names(Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>);
-
-impl Names {
-    pub async fn take_turn(&self, name: String) -> OwnedMutexGuard<()> {
-        let queue = {
-            let mut queues = self.0.lock();
-            queues.retain(|_, queue| queue.strong_count() > 0);
-            let queue = queues.get(&name).and_then(Weak::upgrade).unwrap_or_default();
-            queues.insert(name, Arc::downgrade(&queue));
-            queue
-        };
-        queue.lock_owned().await
     }
 }

@@ -6,6 +6,7 @@
 mod container;
 mod folders;
 mod index;
+mod names;
 mod placement;
 mod records;
 mod recovery;
@@ -31,7 +32,8 @@ pub use spec::{DEFAULT_MASKED_PATHS, DEFAULT_READ_ONLY_PATHS};
 use tokio::sync::broadcast;
 
 use self::folders::Folders;
-use self::index::{Index, Names};
+use self::index::Index;
+use self::names::Names;
 use self::shims::Shims;
 use crate::error::Result;
 use crate::linux::cgroup::systemd::Systemd;
@@ -41,6 +43,8 @@ pub use crate::proto::hull::record::v1::Owner;
 use crate::proto::v1;
 use crate::{image, task};
 
+/// For a standalone pod, this image name means an empty root, which gets the machine's own programs.
+pub const HOST_IMAGE: &str = "host";
 /// A subscriber that falls this far behind loses events; nobody waits for it.
 const EVENT_BACKLOG: usize = 4096;
 

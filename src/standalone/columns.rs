@@ -9,6 +9,8 @@ use super::selector::Selector;
 
 /// A heading, and how to get its cell from an object.
 pub type Column = (&'static str, fn(&Value) -> String);
+/// The columns after NAME: the usual ones, and those that `-o wide` adds.
+pub type Table = (&'static [Column], &'static [Column]);
 
 const NONE: &str = "<none>";
 const AGE: Column = ("AGE", |object| age(&object["metadata"]["creationTimestamp"]));
@@ -27,130 +29,143 @@ const DATA: Column =
 const READY_REPLICAS: Column =
     ("READY", |object| format!("{}/{}", count(object, "status.readyReplicas"), count(object, "spec.replicas")));
 
-/// The columns after NAME: the usual ones, and those that `-o wide` adds.
-pub fn of(kind: Kind) -> (&'static [Column], &'static [Column]) {
+pub fn of(kind: Kind) -> Table {
     match kind {
-        Kind::Pod => (
-            &[("READY", pod_ready), ("STATUS", pod_status), ("RESTARTS", pod_restarts), AGE],
-            &[
-                ("IP", |pod| or_none(pod.at("status.podIP").plain())),
-                ("NODE", |pod| or_none(pod.at("spec.nodeName").plain())),
-                ("NOMINATED NODE", |_| NONE.into()),
-                ("READINESS GATES", |_| NONE.into()),
-            ],
-        ),
-        Kind::Service => (
-            &[
-                ("TYPE", |service| service.at("spec.type").plain()),
-                ("CLUSTER-IP", |service| or_none(service.at("spec.clusterIP").plain())),
-                ("EXTERNAL-IP", external_addresses),
-                ("PORT(S)", service_ports),
-                AGE,
-            ],
-            &[SELECTOR],
-        ),
-        Kind::Deployment => (
-            &[
-                READY_REPLICAS,
-                ("UP-TO-DATE", |it| count(it, "status.updatedReplicas")),
-                ("AVAILABLE", |it| count(it, "status.availableReplicas")),
-                AGE,
-            ],
-            &[CONTAINERS, IMAGES, SELECTOR],
-        ),
-        Kind::ReplicaSet => (
-            &[
-                ("DESIRED", |it| count(it, "spec.replicas")),
-                ("CURRENT", |it| count(it, "status.replicas")),
-                ("READY", |it| count(it, "status.readyReplicas")),
-                AGE,
-            ],
-            &[CONTAINERS, IMAGES, SELECTOR],
-        ),
+        Kind::Pod => POD,
+        Kind::Service => SERVICE,
+        Kind::Deployment => DEPLOYMENT,
+        Kind::ReplicaSet => REPLICA_SET,
         Kind::StatefulSet => (&[READY_REPLICAS, AGE], &[CONTAINERS, IMAGES]),
-        Kind::DaemonSet => (
-            &[
-                ("DESIRED", |set| count(set, "status.desiredNumberScheduled")),
-                ("CURRENT", |set| count(set, "status.currentNumberScheduled")),
-                ("READY", |set| count(set, "status.numberReady")),
-                ("UP-TO-DATE", |set| count(set, "status.updatedNumberScheduled")),
-                ("AVAILABLE", |set| count(set, "status.numberAvailable")),
-                ("NODE SELECTOR", |set| {
-                    or_none(Selector::from_labels(set.at("spec.template.spec.nodeSelector")).to_string())
-                }),
-                AGE,
-            ],
-            &[CONTAINERS, IMAGES, SELECTOR],
-        ),
-        Kind::Job => (
-            &[("STATUS", job_status), ("COMPLETIONS", job_completions), ("DURATION", job_duration), AGE],
-            &[CONTAINERS, IMAGES, SELECTOR],
-        ),
-        Kind::CronJob => (
-            &[
-                ("SCHEDULE", |cron| cron.at("spec.schedule").plain()),
-                ("TIMEZONE", |cron| or_none(cron.at("spec.timeZone").plain())),
-                ("SUSPEND", |cron| if cron.at("spec.suspend").flag() { "True" } else { "False" }.into()),
-                ("ACTIVE", |cron| cron.at("status.active").items().len().to_string()),
-                ("LAST SCHEDULE", |cron| age(cron.at("status.lastScheduleTime"))),
-                AGE,
-            ],
-            &[CONTAINERS, IMAGES, SELECTOR],
-        ),
+        Kind::DaemonSet => DAEMON_SET,
+        Kind::Job => JOB,
+        Kind::CronJob => CRON_JOB,
         Kind::Namespace => (&[PHASE, AGE], &[]),
         Kind::ConfigMap => (&[DATA, AGE], &[]),
         Kind::Secret => (&[("TYPE", |secret| secret["type"].plain()), DATA, AGE], &[]),
-        Kind::PersistentVolumeClaim => (
-            &[
-                PHASE,
-                ("VOLUME", |claim| claim.at("spec.volumeName").plain()),
-                ("CAPACITY", |claim| claim.at("status.capacity.storage").plain()),
-                ACCESS_MODES,
-                STORAGE_CLASS,
-                ATTRIBUTES_CLASS,
-                AGE,
-            ],
-            &[VOLUME_MODE],
-        ),
-        Kind::PersistentVolume => (
-            &[
-                ("CAPACITY", |volume| volume.at("spec.capacity.storage").plain()),
-                ACCESS_MODES,
-                ("RECLAIM POLICY", |volume| volume.at("spec.persistentVolumeReclaimPolicy").plain()),
-                PHASE,
-                ("CLAIM", |volume| {
-                    ["namespace", "name"]
-                        .map(|part| volume["spec"]["claimRef"][part].text())
-                        .join("/")
-                        .trim_matches('/')
-                        .into()
-                }),
-                STORAGE_CLASS,
-                ATTRIBUTES_CLASS,
-                ("REASON", |_| String::new()),
-                AGE,
-            ],
-            &[VOLUME_MODE],
-        ),
-        Kind::Event => (
-            &[
-                ("LAST SEEN", |event| age(&event["lastTimestamp"])),
-                ("TYPE", |event| event["type"].plain()),
-                ("REASON", |event| event["reason"].plain()),
-                ("OBJECT", |event| {
-                    format!(
-                        "{}/{}",
-                        event.at("involvedObject.kind").text().to_lowercase(),
-                        event.at("involvedObject.name").text()
-                    )
-                }),
-                ("MESSAGE", |event| event["message"].plain()),
-            ],
-            &[("FIRST SEEN", |event| age(&event["firstTimestamp"])), ("COUNT", |event| count(event, "count"))],
-        ),
+        Kind::PersistentVolumeClaim => PERSISTENT_VOLUME_CLAIM,
+        Kind::PersistentVolume => PERSISTENT_VOLUME,
+        Kind::Event => EVENT,
         _ => (&[AGE], &[]),
     }
 }
+
+const POD: Table = (
+    &[("READY", pod_ready), ("STATUS", pod_status), ("RESTARTS", pod_restarts), AGE],
+    &[
+        ("IP", |pod| or_none(pod.at("status.podIP").plain())),
+        ("NODE", |pod| or_none(pod.at("spec.nodeName").plain())),
+        ("NOMINATED NODE", |_| NONE.into()),
+        ("READINESS GATES", |_| NONE.into()),
+    ],
+);
+
+const SERVICE: Table = (
+    &[
+        ("TYPE", |service| service.at("spec.type").plain()),
+        ("CLUSTER-IP", |service| or_none(service.at("spec.clusterIP").plain())),
+        ("EXTERNAL-IP", external_addresses),
+        ("PORT(S)", service_ports),
+        AGE,
+    ],
+    &[SELECTOR],
+);
+
+const DEPLOYMENT: Table = (
+    &[
+        READY_REPLICAS,
+        ("UP-TO-DATE", |it| count(it, "status.updatedReplicas")),
+        ("AVAILABLE", |it| count(it, "status.availableReplicas")),
+        AGE,
+    ],
+    &[CONTAINERS, IMAGES, SELECTOR],
+);
+
+const REPLICA_SET: Table = (
+    &[
+        ("DESIRED", |it| count(it, "spec.replicas")),
+        ("CURRENT", |it| count(it, "status.replicas")),
+        ("READY", |it| count(it, "status.readyReplicas")),
+        AGE,
+    ],
+    &[CONTAINERS, IMAGES, SELECTOR],
+);
+
+const DAEMON_SET: Table = (
+    &[
+        ("DESIRED", |set| count(set, "status.desiredNumberScheduled")),
+        ("CURRENT", |set| count(set, "status.currentNumberScheduled")),
+        ("READY", |set| count(set, "status.numberReady")),
+        ("UP-TO-DATE", |set| count(set, "status.updatedNumberScheduled")),
+        ("AVAILABLE", |set| count(set, "status.numberAvailable")),
+        ("NODE SELECTOR", |set| or_none(Selector::from_labels(set.at("spec.template.spec.nodeSelector")).to_string())),
+        AGE,
+    ],
+    &[CONTAINERS, IMAGES, SELECTOR],
+);
+
+const JOB: Table = (
+    &[("STATUS", job_status), ("COMPLETIONS", job_completions), ("DURATION", job_duration), AGE],
+    &[CONTAINERS, IMAGES, SELECTOR],
+);
+
+const CRON_JOB: Table = (
+    &[
+        ("SCHEDULE", |cron| cron.at("spec.schedule").plain()),
+        ("TIMEZONE", |cron| or_none(cron.at("spec.timeZone").plain())),
+        ("SUSPEND", |cron| if cron.at("spec.suspend").flag() { "True" } else { "False" }.into()),
+        ("ACTIVE", |cron| cron.at("status.active").items().len().to_string()),
+        ("LAST SCHEDULE", |cron| age(cron.at("status.lastScheduleTime"))),
+        AGE,
+    ],
+    &[CONTAINERS, IMAGES, SELECTOR],
+);
+
+const PERSISTENT_VOLUME_CLAIM: Table = (
+    &[
+        PHASE,
+        ("VOLUME", |claim| claim.at("spec.volumeName").plain()),
+        ("CAPACITY", |claim| claim.at("status.capacity.storage").plain()),
+        ACCESS_MODES,
+        STORAGE_CLASS,
+        ATTRIBUTES_CLASS,
+        AGE,
+    ],
+    &[VOLUME_MODE],
+);
+
+const PERSISTENT_VOLUME: Table = (
+    &[
+        ("CAPACITY", |volume| volume.at("spec.capacity.storage").plain()),
+        ACCESS_MODES,
+        ("RECLAIM POLICY", |volume| volume.at("spec.persistentVolumeReclaimPolicy").plain()),
+        PHASE,
+        ("CLAIM", |volume| {
+            ["namespace", "name"].map(|part| volume["spec"]["claimRef"][part].text()).join("/").trim_matches('/').into()
+        }),
+        STORAGE_CLASS,
+        ATTRIBUTES_CLASS,
+        ("REASON", |_| String::new()),
+        AGE,
+    ],
+    &[VOLUME_MODE],
+);
+
+const EVENT: Table = (
+    &[
+        ("LAST SEEN", |event| age(&event["lastTimestamp"])),
+        ("TYPE", |event| event["type"].plain()),
+        ("REASON", |event| event["reason"].plain()),
+        ("OBJECT", |event| {
+            format!(
+                "{}/{}",
+                event.at("involvedObject.kind").text().to_lowercase(),
+                event.at("involvedObject.name").text()
+            )
+        }),
+        ("MESSAGE", |event| event["message"].plain()),
+    ],
+    &[("FIRST SEEN", |event| age(&event["firstTimestamp"])), ("COUNT", |event| count(event, "count"))],
+);
 
 fn or(text: String, otherwise: &str) -> String {
     if text.is_empty() { otherwise.into() } else { text }

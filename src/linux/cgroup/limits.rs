@@ -104,14 +104,10 @@ impl Cgroup {
     }
 
     fn limit_memory_v2(&self, resources: &Resources) -> Result<()> {
-        let memory = resources.memory_limit_in_bytes;
-        if let Some(total) = memory_and_swap(resources) {
-            self.write_unless_absent(
-                "memory.swap.max",
-                &amount(if total < 0 { total } else { total - memory.max(0) }),
-            )?;
+        if let Some(swap) = swap_allowance(resources) {
+            self.write_unless_absent("memory.swap.max", &amount(swap))?;
         }
-        self.write_if_set("memory.max", memory)
+        self.write_if_set("memory.max", resources.memory_limit_in_bytes)
     }
 
     fn write_if_set(&self, name: &str, value: i64) -> Result<()> {
@@ -120,8 +116,14 @@ impl Cgroup {
 }
 
 /// Unset, it equals the memory limit, which allows no swap.
-pub(super) fn memory_and_swap(resources: &Resources) -> Option<i64> {
+fn memory_and_swap(resources: &Resources) -> Option<i64> {
     [resources.memory_swap_limit_in_bytes, resources.memory_limit_in_bytes].into_iter().find(|limit| *limit != 0)
+}
+
+/// Swap alone, as v2 counts it. A negative amount means no limit.
+pub(super) fn swap_allowance(resources: &Resources) -> Option<i64> {
+    memory_and_swap(resources)
+        .map(|total| if total < 0 { total } else { total - resources.memory_limit_in_bytes.max(0) })
 }
 
 #[cfg(test)]

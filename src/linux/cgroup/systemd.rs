@@ -8,7 +8,7 @@ use tokio::sync::Mutex;
 use zbus::zvariant::{DynamicType, OwnedObjectPath, Value};
 use zbus::{Connection, Message, MessageStream};
 
-use super::limits::{cpu_weight, memory_and_swap};
+use super::limits::{cpu_weight, swap_allowance};
 use super::{Cgroup, layout};
 use crate::error::{Context, Result};
 use crate::proto::v1::LinuxContainerResources as Resources;
@@ -127,8 +127,8 @@ fn budget_properties(budget: &Resources) -> Properties {
     if memory != 0 {
         properties.push((if v2 { "MemoryMax" } else { "MemoryLimit" }, limit(memory)));
     }
-    if let Some(total) = memory_and_swap(budget).filter(|_| v2) {
-        properties.push(("MemorySwapMax", limit(if total < 0 { total } else { total - memory.max(0) })));
+    if let Some(swap) = swap_allowance(budget).filter(|_| v2) {
+        properties.push(("MemorySwapMax", limit(swap)));
     }
     match budget.cpu_shares {
         0 => {}

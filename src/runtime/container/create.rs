@@ -14,12 +14,9 @@ use crate::linux::{files, now};
 use crate::proto::v1::{self, ContainerEventType, ContainerState, NamespaceMode};
 use crate::runtime::records::{self, Object};
 use crate::runtime::sandbox::Isolation;
-use crate::runtime::{Owner, Runtime, Sandbox, new_id, signals, spec};
+use crate::runtime::{HOST_IMAGE, Owner, Runtime, Sandbox, new_id, signals, spec};
 use crate::shim::protocol::PidMode;
 use crate::{bail, ensure, error, fault, task};
-
-/// For a standalone pod, this image name means an empty root.
-const HOST_IMAGE: &str = "host";
 
 /// A checked request, with its images held.
 struct Plan {

@@ -89,18 +89,9 @@ impl Runtime {
     pub(super) fn make_spec(&self, request: &Request) -> Result<Described> {
         let context = security_context(request.config);
         let (sandbox, is_outside) = (request.sandbox, !request.sandbox.record.runtime.is_empty());
-        ensure!(
-            !context.privileged || sandbox.isolation.privileged,
-            Invalid,
-            "a privileged container needs a privileged sandbox"
-        );
         let edits = cdi::resolve(&self.settings.cdi_dirs, &request.config.cdi_devices)?;
         let hooks = edits.hooks()?;
-        ensure!(
-            hooks.is_none() || sandbox.isolation.users.is_none(),
-            Invalid,
-            "CDI hooks are not supported in a user namespace"
-        );
+        ensure_sandbox_allows(sandbox, &context, hooks.is_some())?;
 
         let user = user::resolve(request, &context, &edits.additional_gids)?;
         let environment = process::environment(request, &edits.env, &user.home)?;
@@ -112,14 +103,7 @@ impl Runtime {
         let capabilities = capabilities::resolve(&context)?;
         let seccomp = self.profiles.seccomp.resolve(&context, &capabilities.granted)?;
         let mut process = process::describe(request, &user, &environment, self.open_files)?;
-        let oom_score =
-            request.config.linux.as_ref().and_then(|linux| linux.resources.as_ref()).map_or(0, |r| r.oom_score_adj);
-        process
-            .set_capabilities(Some(capabilities.to_oci()?))
-            .set_no_new_privileges(Some(context.no_new_privs))
-            .set_oom_score_adj(Some(oom_score.clamp(self.lowest_oom_score.into(), 1000) as i32))
-            .set_apparmor_profile(apparmor::resolve(&context, &self.profiles.apparmor)?)
-            .set_selinux_label(non_empty(&request.labels.process));
+        self.confine(&mut process, request, &context, &capabilities)?;
 
         let mut linux = linux_section(request, &context, &edits, &user)?;
         // The shim loads the compiled filter, and need not parse the profile at each start and exec.
@@ -134,23 +118,49 @@ impl Runtime {
             gid: user.gid,
             groups: user.groups,
         };
-        let mut root = oci::Root::default();
-        root.set_path(request.bundle.rootfs()).set_readonly(Some(context.readonly_rootfs));
-        let mut spec = oci::Spec::default();
-        spec.set_version("1.1.0".into()).set_hostname(None).set_annotations(None).set_hooks(hooks);
-        spec.set_root(Some(root)).set_process(Some(process)).set_mounts(Some(mounts)).set_linux(Some(linux));
+        let mut spec = bare_spec(request, &context);
+        spec.set_hooks(hooks).set_process(Some(process)).set_mounts(Some(mounts)).set_linux(Some(linux));
 
         let filter = seccomp.map(|compiled| compiled.filter.clone()).unwrap_or_default();
-        Ok(Described {
-            spec,
-            extras: Extras {
-                environment,
-                seccomp: filter.program,
-                seccomp_flags: filter.flags,
-                resolved: Some(resolved),
-            },
-        })
+        let extras =
+            Extras { environment, seccomp: filter.program, seccomp_flags: filter.flags, resolved: Some(resolved) };
+        Ok(Described { spec, extras })
     }
+
+    /// Sets the process's rights, labels and OOM score.
+    fn confine(
+        &self,
+        process: &mut oci::Process,
+        request: &Request,
+        context: &SecurityContext,
+        capabilities: &capabilities::Capabilities,
+    ) -> Result<()> {
+        let oom_score =
+            request.config.linux.as_ref().and_then(|linux| linux.resources.as_ref()).map_or(0, |r| r.oom_score_adj);
+        process
+            .set_capabilities(Some(capabilities.to_oci()?))
+            .set_no_new_privileges(Some(context.no_new_privs))
+            .set_oom_score_adj(Some(oom_score.clamp(self.lowest_oom_score.into(), 1000) as i32))
+            .set_apparmor_profile(apparmor::resolve(context, &self.profiles.apparmor)?)
+            .set_selinux_label(non_empty(&request.labels.process));
+        Ok(())
+    }
+}
+
+fn ensure_sandbox_allows(sandbox: &Sandbox, context: &SecurityContext, has_hooks: bool) -> Result<()> {
+    let isolation = &sandbox.isolation;
+    ensure!(!context.privileged || isolation.privileged, Invalid, "a privileged container needs a privileged sandbox");
+    ensure!(!has_hooks || isolation.users.is_none(), Invalid, "CDI hooks are not supported in a user namespace");
+    Ok(())
+}
+
+/// A spec with the container's root, and without the library's example hostname and annotations.
+fn bare_spec(request: &Request, context: &SecurityContext) -> oci::Spec {
+    let mut root = oci::Root::default();
+    root.set_path(request.bundle.rootfs()).set_readonly(Some(context.readonly_rootfs));
+    let mut spec = oci::Spec::default();
+    spec.set_version("1.1.0".into()).set_hostname(None).set_annotations(None).set_root(Some(root));
+    spec
 }
 
 /// Empty lists in a context mean no masks, but a request with no context at all gets the usual ones.

@@ -11,7 +11,7 @@ use crate::error::{Context, Result};
 use crate::linux::cgroup::Cgroup;
 use crate::linux::credentials::{self, Capabilities};
 use crate::linux::mount::Mount;
-use crate::linux::{loopback, process, userns};
+use crate::linux::{link, process, userns};
 use crate::shim::launcher::BLANK_ROOT;
 use crate::shim::protocol::{CreateSandbox, IdRange, PidMode, report};
 
@@ -47,7 +47,7 @@ fn make_namespaces(helper: &Helper, sandbox: &CreateSandbox) -> Result<()> {
     unshare(namespaces).context(|| "make the pod's namespaces")?;
     if sandbox.own_network {
         nix::unistd::sethostname(&sandbox.hostname).context(|| format!("set the hostname {:?}", sandbox.hostname))?;
-        loopback::bring_up().context(|| "bring up the loopback link")?;
+        link::bring_up_loopback().context(|| "bring up the loopback link")?;
         let network = helper.toolkit.proc.namespace("net")?;
         helper.reporter.send(report::Body::Network(true), Some(network.as_fd()))?;
     }

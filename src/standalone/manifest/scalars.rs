@@ -137,8 +137,6 @@ fn field_path(path: &str) -> Option<String> {
 
 /// A misspelt name in `drop` would leave the capability in place.
 fn capability(name: &str) -> Option<String> {
-    let upper = name.to_uppercase();
-    let known =
-        upper == "ALL" || format!("CAP_{}", upper.trim_start_matches("CAP_")).parse::<caps::Capability>().is_ok();
+    let known = name.eq_ignore_ascii_case("ALL") || caps::to_canonical(name).parse::<caps::Capability>().is_ok();
     (!known).then(|| format!("{name:?} is not a capability"))
 }

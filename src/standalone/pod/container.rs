@@ -8,13 +8,13 @@ use serde_json::Value;
 
 use super::environment::{self, Data};
 use super::folder::{self, Folder};
-use super::images::HOST_IMAGE;
 use super::volumes::Volume;
 use super::{resources, sandbox, security};
 use crate::error::{Context, Result};
 use crate::image::Image;
 use crate::linux::files;
 use crate::proto::v1;
+use crate::runtime::HOST_IMAGE;
 use crate::standalone::manifest::names;
 use crate::standalone::object::Json;
 use crate::{bail, error};

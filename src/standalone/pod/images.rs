@@ -15,9 +15,6 @@ use crate::proto::v1::AuthConfig;
 use crate::standalone::kinds::Kind;
 use crate::standalone::object::Json;
 
-/// The machine's own programs under a clean root.
-pub const HOST_IMAGE: &str = "host";
-
 impl Worker {
     pub(super) async fn image(&self, name: &Value, policy: &Value) -> Result<Arc<Image>, Obstacle> {
         let (name, images) = (name.text(), self.standalone.runtime.images());
