@@ -13,6 +13,7 @@ use tonic::{Request, Response, Status};
 use tonic_prost::ProstCodec;
 use tower::service_fn;
 
+use super::MAX_REQUEST;
 use super::view::View;
 use crate::error::Result;
 use crate::proto::v1;
@@ -46,7 +47,8 @@ fn route<R: prost::Message + Default + 'static>(
     });
     let call = service_fn(move |request: hyper::Request<_>| {
         let (answer, request) = (answer.clone(), request.map(Body::new));
-        async move { Ok::<_, Infallible>(Grpc::new(ProstCodec::default()).unary(answer, request).await) }
+        let mut grpc = Grpc::new(ProstCodec::default()).max_decoding_message_size(MAX_REQUEST);
+        async move { Ok::<_, Infallible>(grpc.unary(answer, request).await) }
     });
     let router = routes.axum_router_mut();
     *router = std::mem::take(router).route_service(&format!("/runtime.v1.RuntimeService/{method}"), call);

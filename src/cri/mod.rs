@@ -10,3 +10,6 @@ mod view;
 
 pub use service::RuntimeService;
 pub use view::Socket;
+
+/// The largest request, as large as the largest answer that a kubelet accepts.
+pub const MAX_REQUEST: usize = 16 << 20;

@@ -10,7 +10,7 @@ use tonic::service::Routes;
 use tonic::{Request, Response, Status};
 
 use super::view::{Socket, View, if_found};
-use super::{describe, lists, metrics};
+use super::{MAX_REQUEST, describe, lists, metrics};
 use crate::error::Result;
 use crate::proto::Answer;
 use crate::proto::v1::runtime_service_server::RuntimeServiceServer;
@@ -18,8 +18,6 @@ use crate::proto::v1::{self, Empty};
 use crate::runtime::{CgroupDriver, Runtime, Streams};
 use crate::{streaming, task};
 
-/// The largest request, as large as the largest answer that a kubelet accepts.
-const MAX_REQUEST: usize = 16 << 20;
 /// Items in one message of a streamed list.
 const BATCH: usize = 100;
 

@@ -42,8 +42,9 @@ pub const FILESYSTEM_REMEDY: &str = "mount ext4 or XFS there, or choose another 
 
 /// Why containers cannot have their layers in `root`, if they cannot.
 pub fn unfit_filesystem(root: &Path) -> Option<String> {
+    let writable = std::path::absolute(root).ok()?.join("writable");
     // A folder that does not exist yet would be made on its parent's filesystem.
-    let found = root.ancestors().find_map(|folder| rustix::fs::statfs(folder).ok())?;
+    let found = writable.ancestors().find_map(|folder| rustix::fs::statfs(folder).ok())?;
     let (_, name) = UNFIT_FILESYSTEMS.iter().find(|(number, _)| found.f_type as u32 == *number)?;
-    Some(format!("{} is on {name}, which cannot hold a container's writable layer", root.display()))
+    Some(format!("{} is on {name}, which cannot hold a container's writable layer", writable.display()))
 }

@@ -20,7 +20,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use crate::cri::image_control::ImageControl;
 use crate::cri::images::{ImageIds, ImageService};
-use crate::cri::{RuntimeService, Socket};
+use crate::cri::{MAX_REQUEST, RuntimeService, Socket};
 use crate::error::{Context, Result};
 use crate::linux::files;
 use crate::network::Network;
@@ -91,8 +91,9 @@ pub async fn serve(paths: &Paths, on_demand: bool) -> Result<()> {
         Arc::new(move || &runtime.images_in_use(chosen) | &standalone.image_ids())
     };
     let cri = |socket, foreign| {
+        let image_service = ImageServiceServer::new(ImageService::new(images.clone(), foreign));
         RuntimeService::routes(runtime.clone(), streams.clone(), socket)
-            .add_service(ImageServiceServer::new(ImageService::new(images.clone(), foreign)))
+            .add_service(image_service.max_decoding_message_size(MAX_REQUEST))
     };
     let for_kubelet = cri(Socket::Kubelet, in_use(|owner| owner != Owner::Kubelet));
     let for_all = cri(Socket::All, Arc::new(Default::default))

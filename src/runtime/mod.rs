@@ -2,6 +2,7 @@
 //!
 //! Requests and statuses are CRI's types. Lists and statuses come from memory and wait on no pod.
 //! A change is recorded before its work begins, and runs to its end even if the caller leaves.
+//! Only a pod's idle shim starts first, with its folder as its record.
 
 mod container;
 mod folders;

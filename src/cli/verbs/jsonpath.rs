@@ -174,14 +174,16 @@ fn walk<'a>(steps: &[Step], start: &'a Value, root: &'a Value) -> Vec<&'a Value>
 
 fn take_step<'a>(step: &Step, value: &'a Value, root: &'a Value) -> Vec<&'a Value> {
     let items = value.items();
-    let place =
-        |index: i64| if index < 0 { index + items.len() as i64 } else { index }.clamp(0, items.len() as i64) as usize;
+    let from_start = |index: i64| if index < 0 { index + items.len() as i64 } else { index };
+    let place = |index: i64| from_start(index).clamp(0, items.len() as i64) as usize;
     match step {
         Step::Root => vec![root],
         Step::Field(name) => value.get(name).into_iter().collect(),
         Step::Children => children(value).collect(),
         Step::Descendants => descendants(value),
-        Step::Index(index) => items.get(place(*index)).into_iter().collect(),
+        Step::Index(index) => {
+            usize::try_from(from_start(*index)).ok().and_then(|at| items.get(at)).into_iter().collect()
+        }
         Step::Slice(start, end) => {
             items.get(start.map_or(0, place)..end.map_or(items.len(), place)).into_iter().flatten().collect()
         }
@@ -222,7 +224,7 @@ mod tests {
             (r#"{range .items[*]}{.name}={.n}{"\n"}{end}"#, "a=1\nb=20\n"),
             (r#"{.items[?(@.name=="b")].n} {.items[?(@.n<3)].name} {.items[?(@.inner)].name}"#, "20 a b"),
             (r"{.items[0].labels.x\.io/y} {.items[0].labels['x\.io/y']} {.items[0]['name','n']}", "z z a 1"),
-            ("{.items[1].inner}{.missing}", r#"{"name":"c"}"#),
+            ("{.items[1].inner}{.missing}{.items[-5]}{.items[5]}", r#"{"name":"c"}"#),
         ] {
             assert_eq!(Template::parse(template).unwrap().render(&list), expected, "{template}");
         }
