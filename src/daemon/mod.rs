@@ -74,10 +74,11 @@ pub async fn serve(paths: &Paths, on_demand: bool) -> Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let ((root, _root_lock), (run, _run_lock)) = (claim(&paths.root)?, claim(&paths.run)?);
 
-    let images = image::Store::open(&root.join("images"), config.registry.clone(), config.images.clone())?;
-    let network = Network::open(&root.join("network"), config.cni.clone(), config.network.clone())?;
-    let runtime =
-        Runtime::open(&root, &run, config.runtime.clone(), config.handler.clone(), images.clone(), network).await?;
+    let runtime = open_runtime(&root, &run, &config).await?;
+    let images = runtime.images();
+    if !on_demand {
+        runtime.network().start_collecting();
+    }
     let streams = streaming::Server::bind(config.streaming.address).await?;
     metrics::serve(&config.metrics, runtime.clone()).await?;
     config::reload_registries(paths.config.clone(), images.clone());
@@ -124,6 +125,12 @@ pub async fn serve(paths: &Paths, on_demand: bool) -> Result<()> {
         runtime.network().built_in().retire().await?;
     }
     Ok(())
+}
+
+async fn open_runtime(root: &Path, run: &Path, config: &Config) -> Result<Arc<Runtime>> {
+    let images = image::Store::open(&root.join("images"), config.registry.clone(), config.images.clone())?;
+    let network = Network::open(&root.join("network"), config.cni.clone(), config.network.clone())?;
+    Runtime::open(root, run, config.runtime.clone(), config.handler.clone(), images, network).await
 }
 
 /// Makes a folder root-only, and this daemon's for as long as the returned lock is held.

@@ -14,12 +14,11 @@ use procfs::process::{FDTarget, Process};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
-use super::{Config, Paths, claim, on_demand};
+use super::{Config, Paths, claim, on_demand, open_runtime};
 use crate::error::{Context, Result};
 use crate::linux::files;
-use crate::network::{Forwarding, Network};
-use crate::runtime::Runtime;
-use crate::{bail, ensure, image, standalone};
+use crate::network::Forwarding;
+use crate::{bail, ensure, standalone};
 
 /// How long the daemon gets to act on each signal.
 const EXIT_PATIENCE: Duration = Duration::from_secs(10);
@@ -69,9 +68,7 @@ fn remove_all(paths: &Paths, config: Config, with_claims: bool, ended_daemon: bo
     let ((root, _root_lock), (run, _run_lock)) = (claim(&paths.root)?, claim(&paths.run)?);
     let tasks = super::async_runtime().enable_all().build()?;
     let removed = tasks.block_on(async {
-        let images = image::Store::open(&root.join("images"), config.registry, config.images)?;
-        let network = Network::open(&root.join("network"), config.cni, config.network)?;
-        let runtime = Runtime::open(&root, &run, config.runtime, config.handler, images, network).await?;
+        let runtime = open_runtime(&root, &run, &config).await?;
         let (pods, images) = (runtime.remove_everything().await?, runtime.images().list().len());
         let kept_claims = standalone::reset(&root, with_claims)?;
         let forwarding = runtime.network().built_in().dismantle().await?;

@@ -180,8 +180,15 @@ impl Network {
         self.entries.lock().keys().cloned().collect()
     }
 
-    /// Lets plugins that have GC free what belongs to no recorded sandbox.
-    pub async fn collect(&self) {
+    /// Lets plugins that have GC free, in the background, what belongs to no recorded sandbox. That includes
+    /// another runtime's addresses, so they are asked only if hull's own pods use CNI.
+    pub fn start_collecting(self: &Arc<Self>) {
+        if self.entries.lock().values().any(|entry| matches!(entry.attachment, Attachment::Cni(_))) {
+            tokio::spawn(self.clone().collect());
+        }
+    }
+
+    async fn collect(self: Arc<Self>) {
         let Ok(Some(list)) = self.choose(Choice::Any).await else { return };
         let _alone = self.collecting.write().await;
         if let Err(cause) = list.collect(&self.cni, &self.recorded()).await {

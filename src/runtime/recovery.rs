@@ -86,11 +86,8 @@ impl Runtime {
 
     async fn sweep(self: Arc<Self>, strays: Strays) {
         // Containers first, since a sandbox's cgroup can hold theirs.
-        let remove = async {
-            join_all(strays.containers.iter().map(|id| task::until_done(|| self.sweep_container(id)))).await;
-            join_all(strays.sandboxes.iter().map(|id| task::until_done(|| self.sweep_sandbox(id)))).await;
-        };
-        tokio::join!(remove, self.network.collect());
+        join_all(strays.containers.iter().map(|id| task::until_done(|| self.sweep_container(id)))).await;
+        join_all(strays.sandboxes.iter().map(|id| task::until_done(|| self.sweep_sandbox(id)))).await;
     }
 
     async fn sweep_container(&self, id: &str) -> Result<()> {

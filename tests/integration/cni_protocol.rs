@@ -53,7 +53,13 @@ fn a_plugin_gets_status_gc_its_capabilities_and_nothing_of_the_daemons_environme
         let variables = sh(&format!("cut -d= -f1 {folder}/ADD.env | grep -v -e PWD -e SHLVL -e '^_$' | sort | xargs"));
         assert_eq!(variables, "CNI_ARGS CNI_COMMAND CNI_CONTAINERID CNI_IFNAME CNI_NETNS CNI_PATH PATH");
 
-        node.restart().await;
+        // GC would free another runtime's addresses: neither a daemon without CNI pods nor a passing one sends it.
+        node.kill_daemon();
+        succeeded(node.hull().args(["image", "ls"]));
+        sh("flock /run/hull true");
+        assert_eq!(input("GC"), None);
+
+        node.start_daemon().await;
         let valid = json!([{"containerID": pod.reference().pod_sandbox_id, "ifname": "eth0"}]);
         until("GC names the pod", async || {
             input("GC").is_some_and(|input| input["cni.dev/valid-attachments"] == valid)
