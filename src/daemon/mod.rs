@@ -2,14 +2,13 @@
 
 mod authority;
 mod config;
+mod folders;
 pub mod machine;
 mod metrics;
 pub mod on_demand;
 mod reset;
 mod sockets;
 
-use std::fs::{File, Permissions};
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,17 +17,17 @@ pub use config::Config;
 pub use reset::reset;
 use tokio::signal::unix::{SignalKind, signal};
 
+use self::folders::{ROOT, RUN};
 use crate::cri::image_control::ImageControl;
 use crate::cri::images::{ImageIds, ImageService};
 use crate::cri::{MAX_REQUEST, RuntimeService, Socket};
 use crate::error::{Context, Result};
-use crate::linux::files;
 use crate::network::Network;
 use crate::proto::hull::images::v1::images_server::ImagesServer;
 use crate::proto::v1::image_service_server::ImageServiceServer;
 use crate::runtime::{Owner, Runtime};
 use crate::standalone::{ControlService, Duty, Standalone};
-use crate::{bail, ensure, image, streaming};
+use crate::{image, streaming};
 
 const EXIT_PATIENCE: Duration = Duration::from_secs(2);
 
@@ -72,7 +71,7 @@ pub async fn serve(paths: &Paths, on_demand: bool) -> Result<()> {
         on_demand::until_gone(&paths.run).await?;
     }
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let ((root, _root_lock), (run, _run_lock)) = (claim(&paths.root)?, claim(&paths.run)?);
+    let ((root, _root_lock), (run, _run_lock)) = (ROOT.claim(&paths.root)?, RUN.claim(&paths.run)?);
 
     let runtime = open_runtime(&root, &run, &config).await?;
     let images = runtime.images();
@@ -131,36 +130,4 @@ async fn open_runtime(root: &Path, run: &Path, config: &Config) -> Result<Arc<Ru
     let images = image::Store::open(&root.join("images"), config.registry.clone(), config.images.clone())?;
     let network = Network::open(&root.join("network"), config.cni.clone(), config.network.clone())?;
     Runtime::open(root, run, config.runtime.clone(), config.handler.clone(), images, network).await
-}
-
-/// Makes a folder root-only, and this daemon's for as long as the returned lock is held.
-fn claim(folder: &Path) -> Result<(PathBuf, File)> {
-    files::create_private_dir(folder)?;
-    let open = || -> Result<_> {
-        let lock = File::open(folder)?;
-        if lock.metadata()?.mode() & 0o077 != 0 {
-            // A slip such as `--root /var/lib` must neither lock others out nor have their files swept as strays.
-            let is_unused =
-                files::list(folder)?.iter().all(|entry| entry.ends_with("lost+found") || on_demand::owns(entry));
-            ensure!(
-                is_unused,
-                Precondition,
-                "it holds files and is open to other users; name a new folder, or `chmod 700` it if it is hull's"
-            );
-            lock.set_permissions(Permissions::from_mode(0o700))?;
-        }
-        Ok((folder.canonicalize()?, lock))
-    };
-    let (path, lock) = open().context(|| format!("use {}", folder.display()))?;
-    match lock.try_lock() {
-        Ok(()) => Ok((path, lock)),
-        Err(std::fs::TryLockError::WouldBlock) => {
-            bail!(
-                AlreadyExists,
-                "another hull daemon is using {}; use that one, or stop it first (`systemctl stop hull`)",
-                folder.display()
-            )
-        }
-        Err(cause) => Err(cause).context(|| format!("lock {}", folder.display())),
-    }
 }

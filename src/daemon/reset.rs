@@ -5,16 +5,15 @@
 //! ```
 //! Records go last, so a reset that is cut short or fails can be run again.
 
-use std::fs;
 use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use procfs::process::{FDTarget, Process};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
-use super::{Config, Paths, claim, on_demand, open_runtime};
+use super::folders::{ROOT, RUN};
+use super::{Config, Paths, on_demand, open_runtime};
 use crate::error::{Context, Result};
 use crate::linux::files;
 use crate::network::Forwarding;
@@ -22,21 +21,6 @@ use crate::{bail, ensure, standalone};
 
 /// How long the daemon gets to act on each signal.
 const EXIT_PATIENCE: Duration = Duration::from_secs(10);
-
-/// What hull makes in one of its folders. Nothing else there is touched.
-struct Contents {
-    /// In the order of removal.
-    parts: &'static [&'static str],
-    /// The parts have everyday names, so they count as hull's only beside this.
-    mark: &'static str,
-}
-
-const DURABLE: Contents = Contents {
-    parts: &["writable", "containers", "sandboxes", "damaged", "network", "images", "empty", "skeleton"],
-    mark: "skeleton/etc/resolv.conf",
-};
-const PASSING: Contents =
-    Contents { parts: &["hull.sock", "kubelet.sock", "containers", "sandboxes"], mark: "sandboxes" };
 
 /// What a reset did that its user should hear of.
 pub struct Summary {
@@ -50,8 +34,11 @@ pub struct Summary {
 
 pub fn reset(paths: &Paths, with_claims: bool) -> Result<Summary> {
     let config = Config::load(paths.config.as_deref())?;
-    DURABLE.ensure_ours(&paths.root)?;
-    PASSING.ensure_ours(&paths.run)?;
+    ROOT.ensure_ours(&paths.root)?;
+    RUN.ensure_ours(&paths.run)?;
+    ROOT.parts(&paths.root).try_for_each(|part| files::ensure_own_tree(&part))?;
+    // Pods have mounts there.
+    RUN.parts(&paths.run).try_for_each(|part| files::ensure_no_symlink(&part))?;
 
     // With these held, commands wait to start a daemon, and so does a `hull serve` that systemd restarts.
     let _turn = on_demand::take_turn(&paths.run)?;
@@ -65,20 +52,21 @@ pub fn reset(paths: &Paths, with_claims: bool) -> Result<Summary> {
 }
 
 fn remove_all(paths: &Paths, config: Config, with_claims: bool, ended_daemon: bool) -> Result<Summary> {
-    let ((root, _root_lock), (run, _run_lock)) = (claim(&paths.root)?, claim(&paths.run)?);
+    let ((root, _root_lock), (run, _run_lock)) = (ROOT.claim(&paths.root)?, RUN.claim(&paths.run)?);
+    let objects = standalone::Reset::prepare(&root, with_claims)?;
     let tasks = super::async_runtime().enable_all().build()?;
     let removed = tasks.block_on(async {
         let runtime = open_runtime(&root, &run, &config).await?;
         let (pods, images) = (runtime.remove_everything().await?, runtime.images().list().len());
-        let kept_claims = standalone::reset(&root, with_claims)?;
+        let kept_claims = objects.finish()?;
         let forwarding = runtime.network().built_in().dismantle().await?;
         Ok(Summary { ended_daemon, pods, images, kept_claims, forwarding })
     });
     // Background work must be over before its files go.
     tasks.shutdown_timeout(EXIT_PATIENCE);
     if removed.is_ok() {
-        PASSING.remove(&run)?;
-        DURABLE.remove(&root)?;
+        RUN.clear(&run)?;
+        ROOT.clear(&root)?;
     }
     removed
 }
@@ -105,22 +93,4 @@ fn end_daemon(paths: &Paths) -> Result<bool> {
         }
     }
     bail!(Timeout, "{}: it outlasts SIGKILL; look for a disk that hangs", context())
-}
-
-impl Contents {
-    fn present(&self, folder: &Path) -> impl Iterator<Item = PathBuf> {
-        self.parts.iter().map(move |part| folder.join(part)).filter(|part| fs::symlink_metadata(part).is_ok())
-    }
-
-    fn ensure_ours(&self, folder: &Path) -> Result<()> {
-        let is_marked = folder.join(self.mark).exists();
-        match self.present(folder).next().filter(|_| !is_marked) {
-            Some(part) => bail!(Precondition, "hull did not make {}; check --root and --run-dir", part.display()),
-            None => Ok(()),
-        }
-    }
-
-    fn remove(&self, folder: &Path) -> Result<()> {
-        self.present(folder).try_for_each(|part| files::remove_own_tree(&part))
-    }
 }

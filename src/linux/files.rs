@@ -6,7 +6,9 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, ResolveFlags, openat2, renameat, unlinkat};
+use rustix::fs::{
+    AtFlags, Dir, FileType, Mode, OFlags, ResolveFlags, StatxAttributes, StatxFlags, openat2, renameat, statx, unlinkat,
+};
 use rustix::io::Errno;
 use rustix::pipe::{PipeFlags, pipe_with};
 
@@ -66,6 +68,12 @@ pub fn remove_tree(path: &Path) -> Result<()> {
             Err(Errno::NOTDIR | Errno::LOOP) => return fs::remove_file(path),
             opened => opened?,
         };
+        if statx(&top, c"", AtFlags::EMPTY_PATH, StatxFlags::empty())?
+            .stx_attributes
+            .contains(StatxAttributes::MOUNT_ROOT)
+        {
+            return Err(Errno::BUSY.into());
+        }
         let mut lifted = 0;
         loop {
             let before = lifted;
@@ -80,8 +88,21 @@ pub fn remove_tree(path: &Path) -> Result<()> {
 
 /// Like [`remove_tree`], for a place where hull makes no mount or symlink: if somebody else has, nothing is removed.
 pub fn remove_own_tree(path: &Path) -> Result<()> {
+    ensure_own_tree(path)?;
+    remove_tree(path)
+}
+
+/// Refuses a path that is about to be removed if it is a symlink.
+pub fn ensure_no_symlink(path: &Path) -> Result<()> {
     let shown = path.display();
     ensure!(!path.is_symlink(), Precondition, "remove {shown}: hull did not make this symlink; delete it first");
+    Ok(())
+}
+
+/// Refuses what [`remove_own_tree`] would, and removes nothing.
+pub fn ensure_own_tree(path: &Path) -> Result<()> {
+    ensure_no_symlink(path)?;
+    let shown = path.display();
     let Some(real) = if_present(path.canonicalize())? else { return Ok(()) };
     // The kernel writes a space or a backslash in a mount point as an octal escape.
     let escaped = real.to_string_lossy().replace('\\', r"\134").replace(' ', r"\040");
@@ -89,7 +110,7 @@ pub fn remove_own_tree(path: &Path) -> Result<()> {
     if let Some(mount) = mounts.iter().find(|mount| mount.mount_point.starts_with(&escaped)) {
         bail!(Precondition, "remove {shown}: hull did not mount {}; unmount it first", mount.mount_point.display());
     }
-    remove_tree(path)
+    Ok(())
 }
 
 const FOLDER: OFlags = OFlags::RDONLY.union(OFlags::DIRECTORY).union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);

@@ -185,12 +185,14 @@ pub enum Forwarding {
 }
 
 /// Deletes the bridge if it exists, and turns forwarding off again where that is safe. `None` means that
-/// hull has made no network of this name.
+/// the record shows no network of this name: a link may be that of a daemon with other folders.
 pub fn remove(record_path: &Path, name: &str) -> Result<Option<Forwarding>> {
     let (netlink, record) = (Netlink::open()?, Record::load(record_path));
     let index = netlink.index_of(name).ok();
     match index {
-        Some(index) if is_ours(&netlink, name)? => netlink.delete_link(index)?,
+        Some(index) if record.as_ref().is_some_and(Record::is_of_this_boot) && is_ours(&netlink, name)? => {
+            netlink.delete_link(index)?
+        }
         None if record.is_some() => {}
         _ => return Ok(None),
     }

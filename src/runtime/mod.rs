@@ -173,3 +173,7 @@ impl Runtime {
 fn new_id() -> String {
     hex::encode(random::<32>())
 }
+
+fn is_id(name: &str) -> bool {
+    name.len() == 64 && name.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+}

@@ -9,7 +9,7 @@ use futures_util::future::join_all;
 use rustix::process::Pid;
 
 use super::records::{self, Object};
-use super::{Container, Runtime, Sandbox, container, sandbox};
+use super::{Container, Runtime, Sandbox, container, is_id, sandbox};
 use crate::error::Result;
 use crate::linux::cgroup::Cgroup;
 use crate::linux::{files, process};
@@ -75,7 +75,8 @@ impl Runtime {
     pub(super) fn find_strays(&self) -> Result<Strays> {
         let names = |folders: &[std::path::PathBuf]| -> Result<Vec<String>> {
             let entries = folders.iter().map(|folder| files::list(folder)).collect::<Result<Vec<_>>>()?;
-            Ok(entries.iter().flatten().filter_map(|path| Some(path.file_name()?.to_str()?.to_owned())).collect())
+            let names = entries.iter().flatten().filter_map(|path| path.file_name()?.to_str());
+            Ok(names.filter(|name| is_id(name)).map(Into::into).collect())
         };
         let mut sandboxes = [names(&[self.folders.sandbox("")])?, self.network.recorded()].concat();
         sandboxes.retain(|id| self.sandboxes.get(id).is_none());

@@ -41,7 +41,7 @@ pub use self::controllers::{CHANGE_CAUSE, REVISION, TEMPLATE_HASH};
 use self::kinds::Kind;
 use self::object::{Json, Object, containers};
 use self::pod::{Folder, Worker};
-pub use self::reset::reset;
+pub use self::reset::Reset;
 pub use self::services::{port_number, target_port};
 use self::store::{Change, Life, Store};
 use crate::error::Result;

@@ -77,6 +77,15 @@ impl Folder {
         Ok(target)
     }
 
+    /// Refuses a symlink that would lead [`Self::release`] elsewhere.
+    pub fn ensure_no_symlinks(&self) -> Result<()> {
+        let volumes = self.0.join("volumes");
+        [&self.0, &self.0.join("subpaths"), &volumes]
+            .into_iter()
+            .try_for_each(|path| files::ensure_no_symlink(path))?;
+        files::list(&volumes)?.iter().try_for_each(|volume| files::ensure_no_symlink(volume))
+    }
+
     /// Removes all but the logs. No container may be running.
     pub fn release(&self) -> Result<()> {
         for pin in files::list(&self.0.join("subpaths"))? {

@@ -47,6 +47,11 @@ pub struct Store {
 
 impl Store {
     pub fn open(folder: &Path) -> Result<Self> {
+        Self::replay(folder, |_| ())
+    }
+
+    /// Opens the store, and shows `on_deleted` each object whose deletion the journal still holds.
+    pub fn replay(folder: &Path, mut on_deleted: impl FnMut(&Object)) -> Result<Self> {
         let mut objects = Objects::default();
         let journal = Journal::open(folder, |record| match record {
             Record::Put { object, applied } if Kind::named(object["kind"].text()).is_some() => {
@@ -55,7 +60,9 @@ impl Store {
                 objects.set(objects::key(&object), Some(Entry { object, applied, life: Life::Durable }));
             }
             Record::Remove { kind, namespace, name } => {
-                Kind::named(&kind).and_then(|kind| objects.set((kind, namespace, name), None));
+                if let Some(entry) = Kind::named(&kind).and_then(|kind| objects.set((kind, namespace, name), None)) {
+                    on_deleted(&entry.object);
+                }
             }
             _ => warn!("skipped a stored object of an unknown kind"),
         })?;
@@ -80,10 +87,7 @@ impl Store {
         let chosen = choose(&objects);
         let records = chosen.iter().map(|object| {
             let applied = objects.entries[&objects::key(object)].applied.clone();
-            // An object whose owners are gone would be collected.
-            let mut orphan = Value::clone(object);
-            take(&mut orphan["metadata"], "ownerReferences");
-            Record::Put { object: orphan.into(), applied }
+            Record::Put { object: spared(object), applied }
         });
         journal.start_over(records.collect())?;
         Ok(chosen)
@@ -183,6 +187,18 @@ impl Store {
         });
         self.revision.send_if_modified(|revision| std::mem::replace(revision, objects.revision) != objects.revision);
     }
+}
+
+/// An object without what would have it deleted: owners that are gone, or a deletion under way.
+fn spared(object: &Object) -> Object {
+    let mut spared = Value::clone(object);
+    for field in ["ownerReferences", "deletionTimestamp", "deletionGracePeriodSeconds"] {
+        take(&mut spared["metadata"], field);
+    }
+    if Kind::of(object) == Kind::Namespace && object.is_deleting() {
+        spared["status"]["phase"] = "Active".into();
+    }
+    spared.into()
 }
 
 impl Inner {

@@ -73,6 +73,8 @@ fn it_ends_a_daemon_and_leaves_only_claims_which_open_again() {
         kubelet.run_pod_sandbox(PodSpec::new("kubelets").request()).await.unwrap();
         sh("mkdir /var/lib/hull/seccomp");
         let workings = workings(node).await;
+        hull("reset -y --root /run/a --run-dir /run/b");
+        sh("ip link show hull0 && nft list table ip hull0");
 
         let said = hull("reset --yes");
         assert_eq!(said, "ended the daemon\nremoved 4 pods and 1 image\nkept claim n1/d-s-0; --claims deletes it");
@@ -90,6 +92,7 @@ fn it_ends_a_daemon_and_leaves_only_claims_which_open_again() {
         runs("run\nrun").await;
         hull("reset --yes --claims");
         assert_eq!(sh(FILES), "/var/lib/hull/seccomp");
+        sh("chmod 755 /var/lib/hull");
         node.restart().await;
     });
 }
@@ -134,6 +137,15 @@ fn it_asks_first_and_removes_nothing_that_others_made() {
             "hull did not make /run/home/images",
         );
         assert_eq!(sh("find /run/home -type f"), "/run/home/images/cat.png");
+        sh("mkdir -m700 /run/theirs; mkdir -p /run/theirs/{sandboxes,standalone}/a");
+        for command in ["reset -y", "image ls"] {
+            let refusal = |root: &str, run: &str| fails(&format!("{command} --root {root} --run-dir {run}"), "");
+            assert_contains(&refusal("/run/new", "/run/theirs"), "hull did not make /run/theirs/sandboxes");
+            assert_contains(&refusal("/run/home", "/run/other"), "hull did not make /run/home/images");
+        }
+        sh("rm -r /run/theirs/sandboxes");
+        assert_contains(&fails("reset -y --root /run/theirs", ""), "hull did not make /run/theirs/standalone");
+        assert_contains(&fails("reset -y --root /run/hull --run-dir /run/other", ""), "is not hull's --root");
         assert_eq!(hull("get cm -o name"), "configmap/c");
 
         let theirs = file(node, "disk/theirs", "kept");
@@ -142,13 +154,51 @@ fn it_asks_first_and_removes_nothing_that_others_made() {
             let place = format!("'/var/lib/hull/{place}'");
             sh(&format!("mount -m --bind {}/disk {place}", node.scratch.display()));
             assert_contains(&fails("reset -y --claims", ""), "unmount it first");
-            sh(&format!("umount {place}"));
+            sh(&format!("umount {place}; rmdir {place}; grep -q ConfigMap /var/lib/hull/standalone/objects.jsonl"));
         }
+        let (link, linked) = ("/var/lib/hull/standalone/pods/link", file(node, "disk/tmp/theirs", "kept"));
+        sh(&format!("mkdir -p $(dirname {link}); ln -s {}/disk {link}", node.scratch.display()));
+        assert_contains(&fails("reset -y", ""), "did not make this symlink");
+        sh(&format!("rm {link}"));
         assert_contains(&answer("y"), "removed 0 pods");
-        assert!(fs::exists(theirs).unwrap());
+        assert!(fs::exists(theirs).unwrap() && fs::exists(linked).unwrap());
         assert_eq!(sh(FILES), "");
         assert_contains(&fails("run -", pod("p", "", "true", "")), "hull did not make the link of that name");
         sh("ip link delete hull0; nft delete table ip hull0");
+        node.restart().await;
+    });
+}
+
+#[test]
+fn a_claims_data_outlasts_a_deletion_under_way_a_damaged_journal_and_a_mount() {
+    standalone(async |node| {
+        apply(object("Namespace", "n1", ""));
+        let spec = "terminationGracePeriodSeconds: 9999, volumes: [{name: d, persistentVolumeClaim: {claimName: d}}]";
+        let holder =
+            pod("p", spec, "trap true TERM; touch /d/up; sleep 9999; true", "volumeMounts: [{name: d, mountPath: /d}]");
+        assert_eq!(attempt("apply -n n1 -f -", object("PersistentVolumeClaim", "d", CLAIM) + &holder).0, 0);
+        let data = format!("/var/lib/hull/standalone/claims/{}", get("pvc/d -n n1").uid());
+        until("the pod holds the claim", async || fs::exists(format!("{data}/up")).unwrap()).await;
+        once("pod/p -n n1", ".status.phase", "Running");
+        hull("delete ns n1 --wait=false");
+        until("the claim is Terminating", async || get("pvc/d -n n1").is_deleting()).await;
+        node.kill_daemon();
+
+        let journal = "/var/lib/hull/standalone/objects.jsonl";
+        sh(&format!("sed -i.whole /PersistentVolumeClaim/s/put/p/g {journal}"));
+        assert_contains(&fails("reset -y", ""), &data);
+        sh(&format!("mv {journal}.whole {journal}"));
+        assert_eq!(hull("reset -y"), "removed 1 pod and 1 image\nkept claim n1/d; --claims deletes it");
+        node.start_daemon().await;
+        assert!(!get("pvc/d -n n1").is_deleting());
+        assert_eq!(get("ns/n1")["status"]["phase"], "Active");
+
+        sh(&format!("mount --bind {data} {data}"));
+        hull("delete pvc/d -n n1");
+        until("the mount is refused", async || node.daemon_log().contains(&format!("remove {data}"))).await;
+        sh(&format!("umount {data}; test -e {data}/up"));
+        assert_contains(&hull("reset -y"), "removed 0 pods");
+        assert_eq!(sh(FILES), "");
         node.restart().await;
     });
 }
