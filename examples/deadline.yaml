@@ -6,7 +6,7 @@ kind: Pod
 metadata: {name: deadline}
 spec:
   restartPolicy: Never
-  activeDeadlineSeconds: 5
+  activeDeadlineSeconds: 10
   containers:
     - name: app
       image: host

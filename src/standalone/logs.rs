@@ -63,9 +63,9 @@ impl Reader {
 
     /// The next block's output; `None` at the end of what has been written so far.
     fn read(&mut self) -> io::Result<Option<Vec<Output>>> {
-        // Looked at before reading: once a new file is there, the old one grows no more.
-        let successor =
-            self.path.metadata().is_ok_and(|now| self.file.metadata().is_ok_and(|own| own.ino() != now.ino()));
+        // Looked at before reading: once a new file has been written to, the old one grows no more.
+        let written = self.path.metadata().ok().filter(|now| now.len() > 0);
+        let successor = written.is_some_and(|now| self.file.metadata().is_ok_and(|own| own.ino() != now.ino()));
         if (&self.file).take(BLOCK as u64).read_to_end(&mut self.unfinished)? == 0 {
             if successor {
                 self.file = File::open(&self.path)?;
