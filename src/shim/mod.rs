@@ -26,6 +26,8 @@ use oci_spec::runtime::{LinuxIdMapping, LinuxIdMappingBuilder};
 use crate::error::Result;
 pub use crate::proto::hull::shim::v1 as protocol;
 
+/// The exit code of a container whose program never ran.
+pub const START_FAILED: i32 = 128;
 /// The protocol version in each greeting.
 const VERSION: u32 = 1;
 

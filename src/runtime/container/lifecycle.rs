@@ -19,6 +19,7 @@ use crate::proto::v1::{ContainerEventType, ContainerState, LinuxContainerResourc
 use crate::runtime::Runtime;
 use crate::runtime::records::{self, Object};
 use crate::runtime::sandbox::SHIM_PATIENCE;
+use crate::shim::START_FAILED;
 use crate::shim::client::ask_output;
 use crate::shim::hooks::{self, Moment};
 use crate::shim::protocol::request::Action;
@@ -51,7 +52,7 @@ impl Runtime {
             if let Err(cause) = starting.launch().await {
                 runtime.refresh(&starting);
                 if starting.state() == ContainerState::ContainerCreated {
-                    runtime.declare_ended(&starting, Ending::StartFailed, 128, &cause.to_string());
+                    runtime.declare_ended(&starting, Ending::StartFailed, START_FAILED, &cause.to_string());
                 }
                 return Err(cause);
             }

@@ -19,6 +19,7 @@ use crate::error::{Context, Result};
 use crate::linux::cgroup::Cgroup;
 use crate::linux::files::pipe_if;
 use crate::linux::{now, process, terminal};
+use crate::shim::START_FAILED;
 use crate::shim::bundle::Bundle;
 use crate::shim::launch::Launch;
 use crate::shim::link::{Link, Ticket};
@@ -30,7 +31,6 @@ use crate::{ensure, error};
 /// How long an exit's report waits for the last output to reach a slow log.
 const DRAIN_PATIENCE: Duration = Duration::from_secs(2);
 const KILLED: i32 = 128 + libc::SIGKILL;
-const START_FAILED: i32 = 128;
 
 pub(super) struct Container {
     pub bundle: Bundle,
