@@ -7,17 +7,27 @@ use std::{env, fs};
 
 fn main() -> Result<(), Box<dyn Error>> {
     generate_protocols()?;
-    link_libseccomp_statically()?;
+    if env::var("CARGO_CFG_TARGET_FEATURE")?.split(',').any(|feature| feature == "crt-static") {
+        link_libseccomp_statically()?;
+        pack_relocations()?;
+    }
     compile_pause()
 }
 
 /// `libseccomp-sys` asks for the shared library unless told the archive's folder, which differs by
 /// distribution. This linker script answers that request with the archive, wherever it is.
 fn link_libseccomp_statically() -> Result<(), Box<dyn Error>> {
-    if env::var("CARGO_CFG_TARGET_FEATURE")?.split(',').any(|feature| feature == "crt-static") {
-        let folder = env::var("OUT_DIR")?;
-        fs::write(Path::new(&folder).join("libseccomp.so"), "INPUT(-l:libseccomp.a)\n")?;
-        println!("cargo::rustc-link-search=native={folder}");
+    let folder = env::var("OUT_DIR")?;
+    fs::write(Path::new(&folder).join("libseccomp.so"), "INPUT(-l:libseccomp.a)\n")?;
+    println!("cargo::rustc-link-search=native={folder}");
+    Ok(())
+}
+
+/// Saves 700 KiB that every start reads. A glibc before 2.36 would crash on them.
+fn pack_relocations() -> Result<(), Box<dyn Error>> {
+    let libc = String::from_utf8(Command::new("getconf").arg("GNU_LIBC_VERSION").output()?.stdout)?;
+    if libc.starts_with("glibc ") && *libc >= *"glibc 2.36" && env::var("HOST")? == env::var("TARGET")? {
+        println!("cargo::rustc-link-arg-bins=-Wl,-z,pack-relative-relocs");
     }
     Ok(())
 }

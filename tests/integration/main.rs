@@ -11,7 +11,6 @@ mod formats;
 mod guards;
 mod handlers;
 mod images;
-mod limits;
 mod logs;
 mod mounts;
 mod operations;
@@ -22,3 +21,9 @@ mod standalone;
 mod streaming;
 #[path = "../support/mod.rs"]
 mod support;
+
+/// Nothing in these depends on the kernel's version or on the cgroup driver.
+#[path = "."]
+mod heavy {
+    mod limits;
+}
