@@ -2,8 +2,12 @@
 #![allow(clippy::all)]
 
 use std::fmt;
+use std::path::Path;
 
 pub use runtime::v1;
+
+use crate::error;
+use crate::error::Error;
 
 /// What a gRPC method returns.
 pub type Answer<T> = Result<tonic::Response<T>, tonic::Status>;
@@ -36,6 +40,17 @@ pub mod hull {
             tonic::include_proto!("hull.images.v1");
         }
     }
+}
+
+impl v1::Mount {
+    pub fn bind(host: &Path, container: &str, readonly: bool) -> Self {
+        Self { host_path: host.display().to_string(), container_path: container.into(), readonly, ..Default::default() }
+    }
+}
+
+/// A port as CRI's requests give it.
+pub fn port(number: i32) -> Result<u16, Error> {
+    u16::try_from(number).ok().filter(|port| *port != 0).ok_or_else(|| error!(Invalid, "{number} is not a port"))
 }
 
 impl fmt::Debug for v1::AuthConfig {

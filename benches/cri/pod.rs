@@ -105,7 +105,7 @@ impl<'a> Pod<'a> {
         for index in self.container().mounts.len()..count {
             let volume = self.folder.join(format!("volume-{index}"));
             fs::create_dir(&volume)?;
-            self.container().mounts.push(mount(&volume, &format!("/mnt/{index}"), index % 2 == 0));
+            self.container().mounts.push(v1::Mount::bind(&volume, &format!("/mnt/{index}"), index % 2 == 0));
         }
         Ok(self)
     }
@@ -230,15 +230,6 @@ fn profile(kind: ProfileType) -> Option<v1::SecurityProfile> {
     Some(v1::SecurityProfile { profile_type: kind.into(), ..Default::default() })
 }
 
-fn mount(source: &Path, target: &str, readonly: bool) -> v1::Mount {
-    v1::Mount {
-        host_path: source.to_string_lossy().into(),
-        container_path: target.into(),
-        readonly,
-        ..Default::default()
-    }
-}
-
 fn resources() -> v1::LinuxContainerResources {
     v1::LinuxContainerResources {
         cpu_period: 100_000,
@@ -303,9 +294,9 @@ fn container_config(
         image: Some(image.clone()),
         envs: environment.into_iter().map(|(key, value)| v1::KeyValue { key, value: value.into() }).collect(),
         mounts: vec![
-            mount(&folder.join("token"), TOKEN, true),
-            mount(&folder.join("etc-hosts"), "/etc/hosts", false),
-            mount(&folder.join("termination-log"), "/dev/termination-log", false),
+            v1::Mount::bind(&folder.join("token"), TOKEN, true),
+            v1::Mount::bind(&folder.join("etc-hosts"), "/etc/hosts", false),
+            v1::Mount::bind(&folder.join("termination-log"), "/dev/termination-log", false),
         ],
         labels: sandbox.labels.clone().into_iter().chain(pairs(&[(NAME_LABEL, "app")])).collect(),
         annotations: pairs(&[

@@ -9,13 +9,13 @@ use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use procfs::process::{FDTarget, Process};
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::PollFlags;
 use rustix::process::{PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 use super::folders::{ROOT, RUN};
 use super::{Config, Paths, on_demand, open_runtime};
 use crate::error::{Context, Result};
-use crate::linux::files;
+use crate::linux::{files, readiness};
 use crate::network::Forwarding;
 use crate::{bail, ensure, standalone};
 
@@ -88,7 +88,7 @@ fn end_daemon(paths: &Paths) -> Result<bool> {
     for signal in [Signal::TERM, Signal::KILL] {
         // One that has just left cannot be signalled, and shows as ended below.
         let _ = pidfd_send_signal(&daemon, signal);
-        if poll(&mut [PollFd::new(&daemon, PollFlags::IN)], Some(&EXIT_PATIENCE.try_into()?))? > 0 {
+        if readiness::wait(&daemon, PollFlags::IN, EXIT_PATIENCE)? {
             return Ok(true);
         }
     }

@@ -6,9 +6,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{
-    AtFlags, Dir, FileType, Mode, OFlags, ResolveFlags, StatxAttributes, StatxFlags, openat2, renameat, statx, unlinkat,
-};
+use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, ResolveFlags, openat2, renameat, unlinkat};
 use rustix::io::Errno;
 use rustix::pipe::{PipeFlags, pipe_with};
 
@@ -68,10 +66,7 @@ pub fn remove_tree(path: &Path) -> Result<()> {
             Err(Errno::NOTDIR | Errno::LOOP) => return fs::remove_file(path),
             opened => opened?,
         };
-        if statx(&top, c"", AtFlags::EMPTY_PATH, StatxFlags::empty())?
-            .stx_attributes
-            .contains(StatxAttributes::MOUNT_ROOT)
-        {
+        if super::mount::locate(&top)?.is_mount_root {
             return Err(Errno::BUSY.into());
         }
         let mut lifted = 0;

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::bridge::{self, Bridge, Forwarding, Ranges};
 use super::firewall::{self, Chain, Forward, Front, Protocol};
 use crate::error::{Context, Result};
-use crate::proto::v1;
+use crate::proto::{port, v1};
 use crate::task::blocking;
 use crate::{bail, ensure, error};
 
@@ -213,9 +213,6 @@ fn free_address(ranges: Ranges, sandbox_id: &str, taken: &HashSet<Ipv4Addr>) -> 
 }
 
 fn host_port(mapping: &v1::PortMapping, pod: Ipv4Addr) -> Result<Forward> {
-    let port = |number: i32| {
-        u16::try_from(number).ok().filter(|port| *port != 0).ok_or_else(|| error!(Invalid, "{number} is not a port"))
-    };
     let address = match (mapping.host_ip.as_str(), mapping.host_ip.parse::<IpAddr>()) {
         ("", _) => None,
         (_, Ok(address)) if address.is_unspecified() => None,

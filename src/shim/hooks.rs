@@ -7,13 +7,14 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use oci_spec::runtime::{Hook, Spec};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::event::PollFlags;
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 use super::bundle::Bundle;
 use crate::ensure;
 use crate::error::{Context, Result};
 use crate::linux::files::memory_file;
+use crate::linux::readiness;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -77,8 +78,7 @@ fn run_one(hook: &Hook, state: &str) -> Result<()> {
     let timeout =
         hook.timeout().and_then(|seconds| u64::try_from(seconds).ok()).map_or(DEFAULT_TIMEOUT, Duration::from_secs);
     let exit = pidfd_open(Pid::from_child(&child), PidfdFlags::empty())?;
-    let limit = Timespec::try_from(timeout)?;
-    let in_time = rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(&exit, PollFlags::IN)], Some(&limit)))? > 0;
+    let in_time = readiness::wait(&exit, PollFlags::IN, timeout)?;
     if !in_time {
         child.kill()?;
     }

@@ -25,7 +25,7 @@ use super::upgrade::{self, Job};
 use crate::error::{Context, Result, if_port_taken};
 use crate::linux::random;
 use crate::runtime::{Session, Streams};
-use crate::{ensure, error};
+use crate::{ensure, proto};
 
 const TOKEN_LIFE: Duration = Duration::from_secs(60);
 const MAX_TOKENS: usize = 1000;
@@ -68,10 +68,7 @@ impl Server {
 
     pub fn port_forward_url(&self, ports: Vec<i32>, dial: Dial) -> Result<String> {
         ensure!(ports.len() <= MAX_PORTS, Invalid, "more than {MAX_PORTS} ports to forward");
-        let valid = |port| {
-            u16::try_from(port).ok().filter(|port| *port != 0).ok_or_else(|| error!(Invalid, "{port} is not a port"))
-        };
-        let ports = ports.into_iter().map(valid).collect::<Result<_>>()?;
+        let ports = ports.into_iter().map(proto::port).collect::<Result<_>>()?;
         self.offer("portforward", Job::PortForward(PortForward { ports, dial }))
     }
 

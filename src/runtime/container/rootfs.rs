@@ -107,7 +107,7 @@ impl<'a> Mounter<'a> {
             let source = self.mount_image(layers, index, &mount.image_sub_path);
             let source =
                 source.context(|| format!("{IMAGE_VOLUME_FAILED}: mount an image at {}", mount.container_path))?;
-            *mount = bind(&mount.container_path, &source, true);
+            *mount = v1::Mount::bind(&source, &mount.container_path, true);
         }
         Ok(mounts)
     }
@@ -141,17 +141,8 @@ impl<'a> Mounter<'a> {
             let folder = writable.join(format!("volume-{index}"));
             seed::copy_folder(root, &path, &folder, self.root_ids)
                 .context(|| format!("fill the image's volume {}", path.display()))?;
-            Ok(v1::Mount { selinux_relabel: true, ..bind(&path.to_string_lossy(), &folder, false) })
+            Ok(v1::Mount { selinux_relabel: true, ..v1::Mount::bind(&folder, &path.to_string_lossy(), false) })
         };
         declared.filter(is_free).enumerate().map(make).collect()
-    }
-}
-
-fn bind(destination: &str, source: &Path, readonly: bool) -> v1::Mount {
-    v1::Mount {
-        container_path: destination.into(),
-        host_path: source.to_string_lossy().into_owned(),
-        readonly,
-        ..Default::default()
     }
 }

@@ -8,23 +8,24 @@ mod log;
 use std::fs::File;
 use std::io::{self, ErrorKind, Write};
 use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
 
 use nix::sched::CloneFlags;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 use rustix::process::{Pid, Signal};
 
 use self::log::Log;
 use super::bundle::Bundle;
 use super::protocol::{Attach, Done, OutputRequest, output_request};
-use crate::linux::message;
 use crate::linux::process::SingleThreaded;
+use crate::linux::{message, readiness};
 
 /// The exit code when the log refused some writes.
 pub const LOST_LINES: i32 = 3;
 /// A pipe's default capacity.
 const READ_SIZE: usize = 64 << 10;
-const REQUEST_PATIENCE: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
+const REQUEST_PATIENCE: Duration = Duration::from_secs(1);
 
 /// The output process's ends of the container's streams. With a terminal there are no pipes.
 pub struct Ends {
@@ -160,7 +161,7 @@ impl Pump {
 
     fn serve(&mut self, listener: &OwnedFd) -> io::Result<()> {
         let connection = message::accept(listener)?;
-        is_ready(&connection, PollFlags::IN, &REQUEST_PATIENCE);
+        let _ = readiness::wait(&connection, PollFlags::IN, REQUEST_PATIENCE);
         let Some((OutputRequest { action }, mut descriptors)) = message::receive(&connection)? else { return Ok(()) };
         match action {
             Some(output_request::Action::Reopen(_)) => {
@@ -181,7 +182,8 @@ impl Pump {
 
     fn attach(&mut self, attach: &Attach, pipes: Vec<OwnedFd>) -> io::Result<()> {
         // Clients that left while the container was quiet.
-        self.clients.retain(|client| !is_ready(&client.pipe, PollFlags::empty(), &Timespec::default()));
+        self.clients
+            .retain(|client| !readiness::wait(&client.pipe, PollFlags::empty(), Duration::ZERO).unwrap_or(false));
         let streams = [attach.stdout.then_some(0), attach.stderr.then_some(1)].into_iter().flatten();
         for (stream, pipe) in streams.zip(pipes).filter(|(stream, _)| self.sources[*stream].is_some()) {
             rustix::io::ioctl_fionbio(&pipe, true)?;
@@ -189,9 +191,4 @@ impl Pump {
         }
         Ok(())
     }
-}
-
-/// With no flags, whether the other end has gone.
-fn is_ready(file: impl AsFd, flags: PollFlags, patience: &Timespec) -> bool {
-    retry_on_intr(|| poll(&mut [PollFd::new(&file, flags)], Some(patience))).is_ok_and(|ready| ready > 0)
 }

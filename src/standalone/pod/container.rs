@@ -56,15 +56,6 @@ pub struct Recipe {
     pub seccomp_profiles: PathBuf,
 }
 
-fn bind(host: &Path, container: &str, readonly: bool) -> v1::Mount {
-    v1::Mount {
-        host_path: host.display().to_string(),
-        container_path: container.into(),
-        readonly,
-        ..Default::default()
-    }
-}
-
 fn image_spec(id: &str, name: &str) -> Option<v1::ImageSpec> {
     Some(v1::ImageSpec { image: id.into(), user_specified_image: name.into(), ..Default::default() })
 }
@@ -118,8 +109,8 @@ impl Recipe {
         let mut mounts = wanted.iter().enumerate().map(mount).collect::<Result<Vec<_>>>()?;
         folder::write(&self.folder.ending(name), b"", 0o666)?;
         let mut own = vec![
-            bind(&self.folder.etc("hosts"), "/etc/hosts", false),
-            bind(&self.folder.ending(name), self.container["terminationMessagePath"].text(), false),
+            v1::Mount::bind(&self.folder.etc("hosts"), "/etc/hosts", false),
+            v1::Mount::bind(&self.folder.ending(name), self.container["terminationMessagePath"].text(), false),
         ];
         if self.image.is_none() {
             own.extend(self.host_image(read_only_root)?);
@@ -139,7 +130,7 @@ impl Recipe {
             return Ok(v1::Mount {
                 image: image_spec(&image.id, ""),
                 image_sub_path: sub_path,
-                ..bind(Path::new(""), &target, true)
+                ..v1::Mount::bind(Path::new(""), &target, true)
             });
         }
         let volume =
@@ -160,7 +151,7 @@ impl Recipe {
             propagation: propagation.into(),
             recursive_read_only: matches!(wanted["recursiveReadOnly"].text(), "Enabled" | "IfPossible"),
             selinux_relabel: volume.path.starts_with(&self.folder.0),
-            ..bind(&source, &target, volume.read_only || wanted["readOnly"].flag())
+            ..v1::Mount::bind(&source, &target, volume.read_only || wanted["readOnly"].flag())
         })
     }
 
@@ -175,18 +166,19 @@ impl Recipe {
 
     fn host_image(&self, read_only_root: bool) -> Result<Vec<v1::Mount>> {
         let present = HOST_PATHS.iter().filter(|path| Path::new(path).exists());
-        let mut mounts: Vec<_> =
-            present.map(|path| v1::Mount { recursive_read_only: true, ..bind(Path::new(path), path, true) }).collect();
+        let mut mounts: Vec<_> = present
+            .map(|path| v1::Mount { recursive_read_only: true, ..v1::Mount::bind(Path::new(path), path, true) })
+            .collect();
         for (name, content) in HOST_ACCOUNTS {
             if !self.folder.etc(name).exists() {
                 folder::write(&self.folder.etc(name), content.as_bytes(), 0o644)?;
             }
-            mounts.push(bind(&self.folder.etc(name), &format!("/etc/{name}"), true));
+            mounts.push(v1::Mount::bind(&self.folder.etc(name), &format!("/etc/{name}"), true));
         }
         let scratch = self.folder.0.join("tmp").join(self.container["name"].text());
         files::remove_tree(&scratch)?;
         folder::make_dir(&scratch, 0o1777)?;
-        mounts.push(bind(&scratch, "/tmp", read_only_root));
+        mounts.push(v1::Mount::bind(&scratch, "/tmp", read_only_root));
         Ok(mounts)
     }
 }
